@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.18)
+project(tensorfold LANGUAGES CXX)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+add_subdirectory(kernels)
+
+nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS kernels/bindings.cpp)
+target_link_libraries(_kernels PRIVATE kernels)
+target_compile_definitions(_kernels PRIVATE TENSORFOLD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+install(TARGETS _kernels LIBRARY DESTINATION tensorfold)

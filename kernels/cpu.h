@@ -1,0 +1,35 @@
+// What an operation runs on: a vector path and some threads.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "path.h"
+#include "thread_pool.h"
+
+namespace tensorfold {
+
+// The paths that this CPU can run, fastest first.
+std::vector<const VectorPath*> supported_paths();
+
+struct Cpu {
+    Cpu(const std::string& path_name, int threads);
+
+    // Calls `body(row)` for each row, on several threads if the rows are worth waking them.
+    template <class Body>
+    void each_row(int rows, int floats_per_row, const Body& body) {
+        constexpr int kFloatsPerTask = 16384;
+        const int task_rows = ceil_div(kFloatsPerTask, std::max(1, floats_per_row));
+        pool.run(ceil_div(rows, task_rows), [&](int task) {
+            for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) body(row);
+        });
+    }
+
+    const VectorPath& path;
+    ThreadPool pool;
+};
+
+inline float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
+
+}  // namespace tensorfold

@@ -1,0 +1,114 @@
+// Vec: sixteen floats on every path, held in as many registers as that takes. Kernels are written
+// once over Vec, so no path can order a sum differently from another.
+//
+// This header and those in compute/ are compiled once a path, with that path's instructions on.
+// They keep to an unnamed namespace and avoid the standard library's templates: the linker would
+// merge those across paths, and a CPU could then meet an instruction that it lacks.
+#pragma once
+
+#include TENSORFOLD_REGISTER_HEADER
+
+#include "../layout.h"
+
+#define TF_INLINE inline __attribute__((always_inline))
+#define TF_UNROLL _Pragma("GCC unroll 16")
+
+namespace tensorfold {
+namespace {
+
+constexpr int kRegisters = kPanelWidth / Register::kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+struct Vec {
+    Register::Floats part[kRegisters];
+};
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+
+// Returns the Vec whose register `i` is `expression`.
+#define TF_EACH_REGISTER(expression)               \
+    Vec result;                                    \
+    TF_UNROLL for (int i = 0; i < kRegisters; ++i) \
+        result.part[i] = Register::expression;     \
+    return result
+
+TF_INLINE Vec splat(float a) { TF_EACH_REGISTER(splat(a)); }
+TF_INLINE Vec load(const float* from) { TF_EACH_REGISTER(load(from + i * Register::kLanes)); }
+TF_INLINE Vec load_f16(const uint16_t* from) { TF_EACH_REGISTER(load_f16(from + i * Register::kLanes)); }
+TF_INLINE Vec load_bf16_first(const uint16_t* pairs) {
+    TF_EACH_REGISTER(load_bf16_first(pairs + 2 * i * Register::kLanes));
+}
+TF_INLINE Vec load_bf16_second(const uint16_t* pairs) {
+    TF_EACH_REGISTER(load_bf16_second(pairs + 2 * i * Register::kLanes));
+}
+TF_INLINE Vec operator+(const Vec& a, const Vec& b) { TF_EACH_REGISTER(add(a.part[i], b.part[i])); }
+TF_INLINE Vec operator-(const Vec& a, const Vec& b) { TF_EACH_REGISTER(sub(a.part[i], b.part[i])); }
+TF_INLINE Vec operator*(const Vec& a, const Vec& b) { TF_EACH_REGISTER(mul(a.part[i], b.part[i])); }
+TF_INLINE Vec operator/(const Vec& a, const Vec& b) { TF_EACH_REGISTER(div(a.part[i], b.part[i])); }
+TF_INLINE Vec fma(const Vec& a, const Vec& b, const Vec& c) { TF_EACH_REGISTER(fma(a.part[i], b.part[i], c.part[i])); }
+// max and min return `b` if either is NaN.
+TF_INLINE Vec max(const Vec& a, const Vec& b) { TF_EACH_REGISTER(max(a.part[i], b.part[i])); }
+TF_INLINE Vec min(const Vec& a, const Vec& b) { TF_EACH_REGISTER(min(a.part[i], b.part[i])); }
+TF_INLINE Vec if_less(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
+    TF_EACH_REGISTER(if_less(a.part[i], b.part[i], yes.part[i], no.part[i]));
+}
+TF_INLINE Vec low_bits_to_exponent(const Vec& a) { TF_EACH_REGISTER(low_bits_to_exponent(a.part[i])); }
+
+#undef TF_EACH_REGISTER
+
+TF_INLINE void store(float* to, const Vec& a) {
+    TF_UNROLL for (int i = 0; i < kRegisters; ++i)
+        Register::store(to + i * Register::kLanes, a.part[i]);
+}
+
+// Saturates, so that one outlier doesn't become an infinity in the cache.
+TF_INLINE void store_f16(uint16_t* to, const Vec& a) {
+    const Vec bounded = min(splat(65504.0f), max(splat(-65504.0f), a));
+    TF_UNROLL for (int i = 0; i < kRegisters; ++i)
+        Register::store_f16(to + i * Register::kLanes, bounded.part[i]);
+}
+
+// The first `count` lanes of `a`, and `filler` in the rest.
+TF_INLINE Vec keep_first(int count, const Vec& a, float filler) {
+    static constexpr float kLaneNumbers[kPanelWidth] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return if_less(load(kLaneNumbers), splat(static_cast<float>(count)), a, splat(filler));
+}
+
+template <class Combine>
+TF_INLINE float fold_lanes(const Vec& a, Combine combine) {
+    float lanes[kPanelWidth];
+    store(lanes, a);
+    TF_UNROLL for (int half = kPanelWidth / 2; half > 0; half /= 2) {
+        TF_UNROLL for (int i = 0; i < half; ++i)
+            lanes[i] = combine(lanes[i], lanes[i + half]);
+    }
+    return lanes[0];
+}
+TF_INLINE float sum_lanes(const Vec& a) {
+    return fold_lanes(a, [](float x, float y) { return x + y; });
+}
+TF_INLINE float max_lane(const Vec& a) {
+    return fold_lanes(a, [](float x, float y) { return x > y ? x : y; });
+}
+
+// e^x as a fixed polynomial, since libm's bits vary. It gives 0 below -80, which keeps slow
+// subnormals out of later products, and saturates at e^88.
+TF_INLINE Vec exp(const Vec& unbounded) {
+    const Vec floor = splat(-80.0f);
+    const Vec x = min(splat(88.0f), max(floor, unbounded));
+    // Adding this rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low bits.
+    const Vec rounder = splat(0x1.8p23f + 127);
+    const Vec shifted = fma(x, splat(1.44269504f), rounder);
+    const Vec n = shifted - rounder;
+    // ln 2 in two parts, the first short enough that its product with n is exact.
+    const Vec r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145751953125f), x));
+    constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    Vec series = splat(1.0f / 5040);
+    TF_UNROLL for (float coefficient : kTaylor)
+        series = fma(series, r, splat(coefficient));
+    return if_less(unbounded, floor, splat(0.0f), series * low_bits_to_exponent(shifted));
+}
+
+}  // namespace
+}  // namespace tensorfold

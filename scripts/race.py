@@ -1,0 +1,97 @@
+"""Races tfrank against llama.cpp on the same cores, over HTTP. docs/performance.md has the method."""
+
+import argparse
+import contextlib
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tensorfold.probe.client import Client, ProbeError
+from tensorfold.probe.loads import decode_rate, prompt_rate
+
+START_TIMEOUT_S = 600
+REPLY_TOKENS = 96
+
+Load = Callable[[Client, random.Random], float]
+
+
+def streams(count: int) -> Load:
+    return lambda client, rng: decode_rate(client, count, REPLY_TOKENS, rng, draft=False)
+
+
+LOADS: dict[str, Load] = {
+    "One stream": streams(1),
+    "Four streams": streams(4),
+    "Eight streams": streams(8),
+    "512-token prompt": lambda client, rng: prompt_rate(client, 512, rng),
+}
+
+
+@contextlib.contextmanager
+def serving(*command: str | Path) -> Iterator[Client]:
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    process = subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        yield ready_client(f"127.0.0.1:{port}", process)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def ready_client(url: str, process: subprocess.Popen[bytes]) -> Client:
+    deadline_s = time.monotonic() + START_TIMEOUT_S
+    while process.poll() is None and time.monotonic() < deadline_s:
+        with contextlib.suppress(ProbeError):
+            return Client(url)
+        time.sleep(0.5)
+    sys.exit(f"This did not start. Run it by hand to see why: {process.args!r}")
+
+
+def race(name: str, load: Load, ours: Client, theirs: Client, pairs: int) -> None:
+    rates: dict[Client, list[float]] = {ours: [], theirs: []}
+    for pair in range(pairs + 1):
+        seed = random.getrandbits(64)  # both get the same prompts, which neither has cached
+        for client in (ours, theirs) if pair % 2 else (theirs, ours):
+            rate = load(client, random.Random(seed))
+            if pair > 0:  # the first pair warms both up
+                rates[client].append(rate)
+    ratios = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
+    medians = " | ".join(f"{statistics.median(rates[client]):.1f}" for client in (ours, theirs))
+    print(f"| {name} | {medians} | {statistics.median(ratios):.2f} | {min(ratios):.2f}-{max(ratios):.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", help="the path of llama-server, or the URL of one that is running")
+    parser.add_argument("--gguf", type=Path, help="the model as an f16 GGUF file, if the peer is a path")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--pairs", type=int, default=5)
+    arguments = parser.parse_args()
+    if "://" not in arguments.peer and arguments.gguf is None:
+        parser.error("give --gguf with the path of llama-server")
+
+    tfrank = Path(sys.executable).with_name("tfrank"), "launch", "--model", arguments.model
+    threads = str(len(os.sched_getaffinity(0)))
+    with contextlib.ExitStack() as servers:
+        two_ranks = servers.enter_context(serving(*tfrank, "--tp", "2"))
+        three_ranks = servers.enter_context(serving(*tfrank, "--tp", "3"))
+        if "://" in arguments.peer:
+            peer = Client(arguments.peer)
+        else:
+            flags = "--model", arguments.gguf, "--threads", threads, "--parallel", "8", "--ctx-size", "8192"
+            peer = servers.enter_context(serving(arguments.peer, *flags))
+        print("| Load | tfrank, tokens/s | Peer, tokens/s | Ratio | Spread |\n|---|---|---|---|---|")
+        for name, load in LOADS.items():
+            race(name, load, two_ranks, peer, arguments.pairs)
+        race("One stream, `--tp 3` against `--tp 2`", streams(1), three_ranks, two_ranks, arguments.pairs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Types of the extension that kernels/bindings.cpp defines. kernels/ops.h documents the operations."""
+
+import enum
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
+_Indices = NDArray[np.int32]
+
+COMPILER: str
+MAX_HEAD_DIM: int
+PAGE_ROWS: int
+PANEL_WIDTH: int
+
+class WeightType(enum.Enum):
+    BF16 = 0
+    F16 = 1
+    F32 = 2
+
+def supported_paths() -> list[str]: ...
+def head_page_elements(head_dim: int, /) -> int: ...
+def matrix_bytes(type: WeightType, outputs: int, inputs: int, /) -> int: ...
+
+class Cpu:
+    def __init__(self, path: str, threads: int, /) -> None: ...
+
+class Rows:
+    def __init__(self, array: _Floats, width: int) -> None: ...
+
+class Matrix:
+    outputs: int
+    inputs: int
+    def __init__(self, storage: _Bytes, type: WeightType, outputs: int, inputs: int, bias: _Floats | None) -> None: ...
+    def fill(self, first_output: int, rows: _Bytes, /) -> None: ...
+
+class ExchangeTimeout(TimeoutError): ...
+
+class Exchange:
+    rank: int
+    ranks: int
+    def start(self, piece: bytes, /) -> None: ...
+    def wait(self) -> None: ...
+    def piece(self, rank: int, size_bytes: int, /) -> bytes: ...
+
+class ShmExchange(Exchange):
+    def __init__(self, region: _Bytes, rank: int, ranks: int, piece_bytes: int, timeout_s: float, /) -> None: ...
+    @staticmethod
+    def region_bytes(ranks: int, piece_bytes: int, /) -> int: ...
+
+class Program:
+    def __init__(self, cpu: Cpu, max_rows: int, /) -> None: ...
+    def run(self, rows: int, still_working: Callable[[], None], /) -> None: ...
+    def embed(self, tokens: _Indices, table: Matrix, first_token: int, out: Rows, /) -> None: ...
+    def keep_owned(self, tokens: _Indices, token_bounds: Sequence[int], offers: Rows, out: Rows, /) -> None: ...
+    def select_rows(self, sources: _Indices, x: Rows, out: Rows, /) -> None: ...
+    def linear(self, x: Rows, weights: Matrix, out: Rows, /) -> None: ...
+    def add(self, sum: Rows, addend: Rows, /) -> None: ...
+    def rms_norm(self, x: Rows, weight: _Floats, epsilon: float, out: Rows, /) -> None: ...
+    def silu_gate(self, gate_up: Rows, out: Rows, /) -> None: ...
+    def rope_angles(self, positions: _Indices, frequencies: Sequence[float], scale: float, out: Rows, /) -> None: ...
+    def attention(
+        self,
+        qkv: Rows,
+        angles: Rows,
+        query_heads: int,
+        per_kv_head: int,
+        skipped: int,
+        lanes: _Indices,
+        positions: _Indices,
+        page_tables: _Indices,
+        pages: NDArray[np.uint16],
+        out: Rows,
+        /,
+    ) -> None: ...
+    def gather(self, exchange: Exchange, piece: Rows, bounds: Sequence[int], out: Rows, /) -> None: ...
+
+class SamplingRule:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        repetition_penalty: float,
+        logit_bias: Sequence[tuple[int, float]],
+        seed: int,
+        choice: int,
+        logprobs: int | None,
+        prompt_length: int,
+    ) -> None: ...
+
+def sample(
+    cpu: Cpu,
+    exchange: Exchange,
+    draws: Sequence[tuple[SamplingRule, _Indices, int | None]],
+    bounds: Sequence[int],
+    known_tokens: int,
+    logits: Rows,
+    whole: Rows,
+    /,
+) -> list[tuple[int, float | None, list[tuple[int, float]]]]: ...

@@ -1,0 +1,1 @@
+"""HTTP: routes, and OpenAI's wire shapes as thin translations onto the engine."""

@@ -1,0 +1,87 @@
+"""POST /v1/completions."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported, token_text
+from tensorfold.backends.sampling import Pick
+from tensorfold.engine.checking import checked
+from tensorfold.engine.generation import Delta, Generation
+from tensorfold.engine.intake import Intake, Prompt
+from tensorfold.engine.options import LogprobCount
+from tensorfold.errors import RequestError
+from tensorfold.text.tokenizer import Tokenizer
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
+
+
+class _CompletionRequest(OpenAiRequest, frozen=True, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], msgspec.Meta(min_length=1)]
+    echo: bool | None = None
+    logprobs: LogprobCount | None = None
+
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        tokens = [item for item in self.prompt if isinstance(item, int)]
+        batch: list[Prompt] = [item for item in self.prompt if not isinstance(item, int)]
+        if tokens and batch:
+            raise RequestError("prompt: It mixes token ids with whole prompts.", "prompt")
+        return batch or [tokens]
+
+
+class CompletionReply(OpenAiReply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, request: _CompletionRequest, generation: Generation, tokenizer: Tokenizer, model_name: str
+    ) -> None:
+        super().__init__(request, generation, tokenizer, model_name)
+        self._offsets = [0] * len(generation.choices)
+        self._echoes: dict[int, str] = {}  # by choice, until its first delta
+        if request.echo:
+            prompts = request.prompts()
+            for choice in generation.choices:
+                prompt = prompts[choice.index // (request.n or 1)]
+                is_text = isinstance(prompt, str)
+                self._echoes[choice.index] = (
+                    str(prompt) if is_text else tokenizer.decode(choice.prompt, skip_special_tokens=False)
+                )
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        text, picks = delta.text, delta.picks
+        if delta.index in self._echoes:
+            choice = self.generation.choices[delta.index]
+            text = self._echoes.pop(delta.index) + text
+            picks = [Pick(choice.prompt[0]), *choice.job.prompt_picks, *picks]
+        return {"text": text, "logprobs": self._logprobs(delta.index, picks) if self.wants_logprobs else None}
+
+    def _logprobs(self, index: int, picks: list[Pick]) -> dict[str, Any]:
+        token_bytes = [self.tokenizer.token_bytes(pick.token) for pick in picks]
+        offsets = []
+        for piece in token_bytes:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
+        return {
+            "tokens": [token_text(piece) for piece in token_bytes],
+            "token_logprobs": [pick.logprob for pick in picks],
+            "top_logprobs": [None if pick.logprob is None else self._likeliest(pick) for pick in picks],
+            "text_offset": offsets,
+        }
+
+    def _likeliest(self, pick: Pick) -> dict[str, float | None]:
+        """As in OpenAI's API, the chosen token is listed even if it isn't among the likeliest."""
+        likeliest: dict[str, float | None] = {}
+        for token, logprob in (*pick.likeliest, (pick.token, pick.logprob)):
+            likeliest.setdefault(token_text(self.tokenizer.token_bytes(token)), logprob)
+        return likeliest
+
+
+def prepare_completion(body: dict[str, Any], intake: Intake, model_name: str) -> CompletionReply:
+    request = checked(body, _CompletionRequest)
+    refuse_unsupported(body, {"suffix": ("",), "best_of": (request.n or 1,), "response_format": ({"type": "text"},)})
+    if request.max_tokens is None and intake.defaults.max_tokens is None:
+        request = msgspec.structs.replace(request, max_tokens=DEFAULT_MAX_TOKENS)
+    generation = intake.prepare(request.prompts(), request, logprobs=request.logprobs, score_prompt=bool(request.echo))
+    return CompletionReply(request, generation, intake.tokenizer, model_name)

@@ -1,0 +1,108 @@
+"""Carries a generation's events to an HTTP client, and cancels it if the client goes away."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tensorfold.api.wire import JsonResponse, describe_error, error_response
+from tensorfold.engine.generation import Delta, Event, Generation
+from tensorfold.engine.inbox import Inbox
+from tensorfold.errors import TensorFoldError
+
+KEEP_ALIVE_S = 5
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class ReplyFormat(Protocol):
+    generation: Generation
+    streamed: bool
+
+    def whole(self) -> dict[str, Any]: ...
+
+    def opening_chunks(self) -> Iterable[dict[str, Any]]: ...
+
+    def chunks(self, delta: Delta, *, last: bool) -> Iterable[dict[str, Any]]: ...
+
+
+class GenerationResponse(Response):
+    def __init__(self, inbox: Inbox, reply: ReplyFormat) -> None:
+        self._inbox, self._reply = inbox, reply
+        # Holds at most one event for each of the reply's tokens, so a slow reader holds up nobody.
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, generation = asyncio.get_running_loop(), self._reply.generation
+
+        def deliver(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and its clients with it
+                loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+        generation.deliver = deliver
+        self._inbox.submit(generation)
+        answering = loop.create_task(self._stream(send) if self._reply.streamed else self._whole(scope, receive, send))
+        watching = loop.create_task(_disconnection(receive))
+        try:
+            await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            self._inbox.cancel(generation)
+            answering.cancel()
+            watching.cancel()
+
+    async def _deltas(self) -> AsyncIterator[tuple[Delta | None, bool]]:
+        """Each delta and whether it is the last, with None after each long silence."""
+        unfinished = len(self._reply.generation.choices)
+        while unfinished:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_S):
+                    event = await self._events.get()
+            except TimeoutError:
+                yield None, False
+                continue
+            if not isinstance(event, Delta):
+                raise event
+            unfinished -= event.finish_reason is not None
+            yield event, not unfinished
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._deltas():
+                pass
+            response: Response = JsonResponse(await asyncio.to_thread(self._reply.whole))
+        except TensorFoldError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def write(data: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await write(_server_events(self._reply.opening_chunks()))
+            async for delta, last in self._deltas():
+                await write(
+                    b": keep-alive\n\n" if delta is None else _server_events(self._reply.chunks(delta, last=last))
+                )
+        except TensorFoldError as error:
+            await write(_server_events([describe_error(error)[1]]))
+        await write(b"data: [DONE]\n\n", more=False)
+
+
+def _server_events(chunks: Iterable[dict[str, Any]]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,1 @@
+"""The operations that models call. interface.py defines them; each subpackage implements them."""

@@ -1,0 +1,1 @@
+"""The CPU backend: bindings to the native kernels in kernels/."""

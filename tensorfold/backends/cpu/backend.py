@@ -1,0 +1,181 @@
+"""The backend interface over the native kernels."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorfold import _kernels
+from tensorfold.backends.cpu import memory
+from tensorfold.backends.interface import Batch, Bounds, Draw, Indices, Pass, QueryHeads, StoredRows
+from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.errors import StartError
+
+PATH_VARIABLE = "TFRANK_CPU_PATH"
+PAGE_ROWS = _kernels.PAGE_ROWS
+ACTIVATION_BYTES = 4
+TOOLCHAIN = _kernels.COMPILER
+
+
+def vector_path() -> str:
+    """The fastest path that this CPU has, unless the environment names another."""
+    supported = _kernels.supported_paths()
+    name = os.environ.get(PATH_VARIABLE) or supported[0]
+    if name not in supported:
+        raise StartError(f"{PATH_VARIABLE} is {name!r}, but this CPU runs only {', '.join(supported)}.")
+    return name
+
+
+def _whole_panels(width: int) -> int:
+    return width + -width % _kernels.PANEL_WIDTH
+
+
+def _buffer(max_rows: int, width: int) -> NDArray[np.float32]:
+    stride = _whole_panels(width) + _kernels.PANEL_WIDTH
+    storage = memory.map_zeros(max_rows * stride * ACTIVATION_BYTES, huge_pages=False)
+    return storage.view(np.float32).reshape(max_rows, stride)
+
+
+@dataclass
+class CpuRows:
+    """Activations. When the model drops them, later operations of the pass reuse their buffer."""
+
+    buffer: NDArray[np.float32]
+    width: int
+    spares: list[NDArray[np.float32]]
+
+    @property
+    def native(self) -> _kernels.Rows:
+        return _kernels.Rows(self.buffer, self.width)
+
+    def __del__(self) -> None:
+        self.spares.append(self.buffer)
+
+
+class CpuBackend:
+    _program: _kernels.Program  # these three exist while a pass is being recorded
+    _max_rows: int
+    _spares_by_width: defaultdict[int, list[NDArray[np.float32]]]
+
+    def __init__(
+        self, exchange: _kernels.Exchange, path: str, threads: int, still_working: Callable[[], None] = lambda: None
+    ) -> None:
+        self.rank = exchange.rank
+        self._exchange = exchange
+        self._cpu = _kernels.Cpu(path, threads)
+        self._still_working = still_working
+        self._arena = memory.WeightArena()
+        self._whole_logits: dict[tuple[int, int], _kernels.Rows] = {}
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._arena.used_bytes
+
+    def load_matrix(self, stack: Sequence[StoredRows], bias: NDArray[np.float32] | None = None) -> _kernels.Matrix:
+        weight_type = _kernels.WeightType[stack[0].dtype]
+        outputs, inputs = sum(rows.shape[0] for rows in stack), stack[0].shape[1]
+        storage = self._arena.take(_kernels.matrix_bytes(weight_type, outputs, inputs))
+        matrix = _kernels.Matrix(
+            storage, weight_type, outputs, inputs, None if bias is None else self.load_vector(bias)
+        )
+        filled = 0
+        for rows in stack:
+            for block in rows.blocks():
+                matrix.fill(filled, block)
+                filled += len(block)
+        return matrix
+
+    def load_vector(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        vector = self._arena.take(_whole_panels(len(values)) * values.itemsize).view(np.float32)
+        vector[: len(values)] = values
+        return vector
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        if head_dim > _kernels.MAX_HEAD_DIM:
+            raise StartError(f"head_dim is {head_dim}, and the CPU backend computes at most {_kernels.MAX_HEAD_DIM}.")
+        return kv_heads * _kernels.head_page_elements(head_dim) * np.dtype(np.float16).itemsize
+
+    def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> NDArray[np.uint16]:
+        storage = memory.map_zeros(pages * self.page_bytes(kv_heads, head_dim), huge_pages=False)
+        return storage.view(np.uint16).reshape(pages, kv_heads, _kernels.head_page_elements(head_dim))
+
+    def record(self, forward: Callable[[], CpuRows], max_rows: int) -> Pass:
+        program = self._program = _kernels.Program(self._cpu, max_rows)
+        self._max_rows = max_rows
+        self._spares_by_width = defaultdict(list)
+        try:
+            return Pass(lambda rows: program.run(rows, self._still_working), forward())
+        finally:
+            del self._program, self._max_rows, self._spares_by_width
+
+    def new_rows(self, width: int) -> CpuRows:
+        spares = self._spares_by_width[width]
+        return CpuRows(spares.pop() if spares else _buffer(self._max_rows, width), width, spares)
+
+    def embed(self, tokens: Indices, table: _kernels.Matrix, token_bounds: Bounds) -> CpuRows:
+        offer = self.new_rows(table.inputs)
+        self._program.embed(tokens, table, token_bounds[self.rank], offer.native)
+        offers = self.gather(offer, tuple(rank * offer.width for rank in range(len(token_bounds))))
+        out = self.new_rows(offer.width)
+        self._program.keep_owned(tokens, token_bounds, offers.native, out.native)
+        return out
+
+    def select_rows(self, x: CpuRows, sources: Indices) -> CpuRows:
+        out = self.new_rows(x.width)
+        self._program.select_rows(sources, x.native, out.native)
+        return out
+
+    def linear(self, x: CpuRows, weights: _kernels.Matrix) -> CpuRows:
+        out = self.new_rows(weights.outputs)
+        self._program.linear(x.native, weights, out.native)
+        return out
+
+    def add_into(self, residual: CpuRows, addend: CpuRows) -> None:
+        self._program.add(residual.native, addend.native)
+
+    def rms_norm(self, x: CpuRows, weight: NDArray[np.float32], epsilon: float) -> CpuRows:
+        out = self.new_rows(x.width)
+        self._program.rms_norm(x.native, weight, epsilon, out.native)
+        return out
+
+    def silu_gate(self, gate_up: CpuRows) -> CpuRows:
+        out = self.new_rows(gate_up.width // 2)
+        self._program.silu_gate(gate_up.native, out.native)
+        return out
+
+    def rope_angles(self, positions: Indices, frequencies: Sequence[float], scale: float) -> CpuRows:
+        out = self.new_rows(2 * len(frequencies))
+        self._program.rope_angles(positions, frequencies, scale, out.native)
+        return out
+
+    def attention(
+        self, qkv: CpuRows, angles: CpuRows, heads: QueryHeads, pages: NDArray[np.uint16], batch: Batch
+    ) -> CpuRows:
+        out = self.new_rows(heads.count * angles.width)
+        self._program.attention(
+            qkv.native, angles.native, *heads, batch.lanes, batch.positions, batch.page_tables, pages, out.native
+        )
+        return out
+
+    def gather(self, piece: CpuRows, bounds: Bounds) -> CpuRows:
+        if self._exchange.ranks == 1:
+            return piece
+        out = self.new_rows(bounds[-1])
+        self._program.gather(self._exchange, piece.native, bounds, out.native)
+        return out
+
+    def sampler(self, sampling: Sampling) -> _kernels.SamplingRule:
+        return _kernels.SamplingRule(**msgspec.structs.asdict(sampling))
+
+    def sample(self, logits: CpuRows, token_bounds: Bounds, known_tokens: int, draws: Sequence[Draw]) -> list[Pick]:
+        shape = len(logits.buffer), token_bounds[-1]
+        if shape not in self._whole_logits:
+            self._whole_logits[shape] = _kernels.Rows(_buffer(*shape), token_bounds[-1])
+        picks = _kernels.sample(
+            self._cpu, self._exchange, draws, token_bounds, known_tokens, logits.native, self._whole_logits[shape]
+        )
+        return [Pick(*pick) for pick in picks]

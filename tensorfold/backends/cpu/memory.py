@@ -1,0 +1,57 @@
+"""Host memory: how much is free, and mappings for weights, buffers and pages."""
+
+import contextlib
+import mmap
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE_BYTES = 2 << 20
+CACHE_LINE_BYTES = 64
+MAP_NORESERVE = 0x4000  # mmap names it only from Python 3.13
+
+
+def map_zeros(size_bytes: int, *, huge_pages: bool) -> NDArray[np.uint8]:
+    """Zeroed, page-aligned memory that takes up room only once it is touched."""
+    region = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+    with contextlib.suppress(OSError):  # kernels built without huge pages refuse either advice
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, np.uint8, size_bytes)
+
+
+class WeightArena:
+    """Lays weights end to end in huge pages, since decoding streams through all of them in order."""
+
+    REGION_BYTES = 1 << 30
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._unused: NDArray[np.uint8] = np.zeros(0, np.uint8)
+
+    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+        aligned_bytes = size_bytes + -size_bytes % CACHE_LINE_BYTES
+        if aligned_bytes > len(self._unused):
+            region = map_zeros(max(aligned_bytes, self.REGION_BYTES) + HUGE_PAGE_BYTES, huge_pages=True)
+            self._unused = region[-region.ctypes.data % HUGE_PAGE_BYTES :]
+        taken, self._unused = self._unused[:size_bytes], self._unused[aligned_bytes:]
+        self.used_bytes += aligned_bytes
+        return taken
+
+
+def available_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """What the host has free, or less if a container's limit (cgroup v2) is nearer."""
+    available = _field(proc / "meminfo", "MemAvailable:") * 1024
+    with contextlib.suppress(OSError):
+        own = Path((proc / "self/cgroup").read_text().rpartition("::/")[2].strip())
+        for group in (cgroups / name for name in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no limit reads as "max"
+                reclaimable = sum(_field(group / "memory.stat", kind) for kind in ("active_file", "inactive_file"))
+                used = int((group / "memory.current").read_text()) - reclaimable
+                available = min(available, int((group / "memory.max").read_text()) - used)
+    return max(available, 0)
+
+
+def _field(table: Path, name: str) -> int:
+    words = table.read_text().split()
+    return int(words[words.index(name) + 1])

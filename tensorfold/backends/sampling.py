@@ -1,0 +1,28 @@
+"""What a backend is asked to make of a row of logits, and what it answers."""
+
+import msgspec
+
+NO_TOKEN = -1  # picked when no logit in the row is a number
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    choice: int = 0
+    logprobs: int | None = None  # how many of the likeliest tokens to list; None computes no logprobs
+    prompt_length: int = 0  # where the reply starts, for the penalties that count it alone
+
+
+class Pick(msgspec.Struct, frozen=True, array_like=True):
+    """A token, with the model's own logprobs from before any sampling setting."""
+
+    token: int
+    logprob: float | None = None
+    likeliest: list[tuple[int, float]] = []

@@ -1,0 +1,1 @@
+"""The tfrank command: one file a subcommand."""

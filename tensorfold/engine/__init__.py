@@ -1,0 +1,1 @@
+"""The leader: it starts the ranks, takes requests and drives the rounds. HTTP and Engine both sit on it."""

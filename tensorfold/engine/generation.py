@@ -1,0 +1,92 @@
+"""A request in flight: its choices, and the text that their tokens become."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorfold.backends.sampling import Pick
+from tensorfold.errors import TensorFoldError
+from tensorfold.lanes.job import FinishReason, Job, Progress
+from tensorfold.text.stream import TextStream
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step added to one choice."""
+
+    index: int
+    text: str
+    picks: list[Pick]
+    finish_reason: FinishReason | None
+
+
+Event = Delta | TensorFoldError  # an error ends the whole generation
+
+
+@dataclass(eq=False)
+class Choice:
+    index: int
+    job: Job
+    stream: TextStream
+    prompt: list[int]
+    picks: list[Pick] = field(default_factory=list)
+    text: str = ""
+    finish_reason: FinishReason | None = None
+
+    def absorb(self, progress: Progress) -> Delta:
+        text, picks, reason = "", [], progress.finish_reason
+        for pick in progress.picks:
+            picks.append(pick)
+            if pick.token not in self.job.end_tokens:
+                text += self.stream.push(pick.token)
+            if self.stream.stopped:
+                break
+        if reason is not None:
+            text += self.stream.flush()
+        self.picks += picks
+        self.text += text
+        self.finish_reason = "stop" if self.stream.stopped else reason
+        return Delta(self.index, text, picks, self.finish_reason)
+
+
+@dataclass(eq=False)
+class Generation:
+    """The round loop writes this. Others read a choice once its last Delta has reached them."""
+
+    choices: list[Choice]
+    seed: int
+    prompt_tokens: int  # each prompt counts once, however many choices it has
+    arrived_s: float
+    deliver: Callable[[Event], None] = lambda event: None  # called by the round loop, so it must not block
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    first_token_s: float | None = None
+    last_token_s: float | None = None
+
+    def note_tokens(self) -> None:
+        self.last_token_s = time.monotonic()
+        self.first_token_s = self.first_token_s or self.last_token_s
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.picks) for choice in self.choices)
+
+    @property
+    def token_sha256(self) -> str:
+        tokens = ",".join(str(pick.token) for choice in self.choices for pick in choice.picks)
+        return hashlib.sha256(tokens.encode()).hexdigest()
+
+    @property
+    def time_to_first_token_s(self) -> float:
+        return (self.first_token_s or self.arrived_s) - self.arrived_s
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After each choice's first token, so that the prompt's time doesn't count."""
+        elapsed_s = (self.last_token_s or 0) - (self.first_token_s or 0)
+        return max(0, self.completion_tokens - len(self.choices)) / elapsed_s if elapsed_s else 0.0

@@ -1,0 +1,107 @@
+"""The leader's life: one thread brings the ranks up, runs the rounds, and takes the ranks down."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+from tensorfold.engine.generation import Generation
+from tensorfold.engine.inbox import Inbox
+from tensorfold.engine.rounds import Rounds
+from tensorfold.engine.settings import Settings
+from tensorfold.engine.startup import Serving, bring_up
+from tensorfold.errors import StartError, TensorFoldError, UnavailableError
+from tensorfold.ranks.group import RankGroup
+
+log = logging.getLogger(__name__)
+
+STOP_WAIT_S = 5
+
+
+class Leader:
+    """Starts in the background. Any thread may use it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.model_name = settings.name or settings.model
+        self.started_at = int(time.time())
+        self.inbox = Inbox()
+        self.failure: str | None = None  # why it ended, unless it was closed
+        self.ended = threading.Event()
+        self._activity = "Starting the ranks"
+        self._serving: Serving | None = None
+        self._start_is_over = threading.Event()
+        self._group = RankGroup(len(settings.rank_shares))
+        threading.Thread(target=self._live, args=(settings,), name="tensorfold-rounds", daemon=True).start()
+
+    def wait_until_ready(self) -> Serving:
+        self._start_is_over.wait()
+        if self._serving is None:
+            raise StartError(self.failure or self.inbox.closed_because)
+        return self._serving
+
+    def serving(self) -> Serving:
+        """Raises UnavailableError, with the reason, unless a request would be served now."""
+        if self._serving is None or self.inbox.closed_because is not None:
+            raise UnavailableError(self.inbox.closed_because or f"Not ready yet. {self._activity}.")
+        return self._serving
+
+    def close(self) -> None:
+        self.inbox.close("The server is stopping.")
+        self._group.kill()  # which also ends a step in progress
+        if self._serving is not None:  # a download can't be interrupted, so don't wait on a start
+            self.ended.wait(STOP_WAIT_S)
+
+    def status(self) -> dict[str, Any]:
+        serving = self._serving
+        total, free = (serving.scheduler.pool.total, serving.scheduler.pool.free) if serving else (0, 0)
+        return {
+            "model": self.model_name,
+            "state": "stopped" if self.inbox.closed_because else "ready" if serving else "starting",
+            "max_model_len": serving.plan.window if serving else None,
+            "ranks": [
+                {
+                    "rank": rank,
+                    "host": member.process.host,
+                    "pid": member.process.pid,
+                    "device": "cpu",
+                    "transport": "shm",
+                    "state": member.state,
+                    "kernels": member.kernels,
+                    "threads": member.threads,
+                    "weight_bytes": member.weight_bytes,
+                }
+                for rank, member in enumerate(self._group.members)
+            ],
+            "pages": {"total": total, "free": free, "cached": 0, "live": total - free},
+            "requests": [_request_status(generation) for generation in self.inbox.in_flight()],
+        }
+
+    def _announce(self, activity: str) -> None:
+        self._activity = activity
+        log.info("%s", activity)
+
+    def _live(self, settings: Settings) -> None:
+        try:
+            self._serving = bring_up(settings, self._group, self._announce)
+            self._start_is_over.set()
+            Rounds(self._group, self._serving.scheduler, self.inbox).run()
+        except Exception as error:
+            if self.inbox.closed_because is None:
+                if not isinstance(error, TensorFoldError | OSError):
+                    log.exception("The leader hit a bug")
+                self.failure = str(error)
+        finally:
+            self.inbox.close(f"The server has stopped: {self.failure}")
+            self._group.close()
+            self._start_is_over.set()
+            self.ended.set()
+
+
+def _request_status(generation: Generation) -> dict[str, Any]:
+    return {
+        "id": generation.id,
+        "state": "running" if any(choice.job.lane is not None for choice in generation.choices) else "queued",
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "age_s": round(time.monotonic() - generation.arrived_s, 3),
+    }

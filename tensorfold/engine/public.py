@@ -1,0 +1,129 @@
+"""tensorfold.Engine: the server without the HTTP."""
+
+import queue
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from tensorfold.engine.checking import checked
+from tensorfold.engine.generation import Delta, Event, Generation
+from tensorfold.engine.intake import Chat, Prompt
+from tensorfold.engine.leader import Leader
+from tensorfold.engine.options import LogprobCount, Options
+from tensorfold.engine.settings import DEFAULT_MODEL, Settings
+from tensorfold.errors import RequestError
+
+PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Part of a reply. The lists of logprobs are empty unless `logprobs` was given."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    finish_reason: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Chunk):
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float]  # with `score_prompt`: one for each prompt token but the first
+    seed: int
+    token_sha256: str
+
+
+class _Request(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prompt: str | Annotated[list[int | dict[str, Any]], msgspec.Meta(min_length=1)]
+    logprobs: LogprobCount | None = None
+    score_prompt: bool = False
+
+
+class Engine:
+    """Serves a model to this process. Keywords are the flags of `tfrank launch`, with underscores.
+
+    Calls from several threads share rounds, and each gets the reply that it would get alone.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        self._leader = Leader(Settings.read({"model": model, **settings}))
+        self._close = weakref.finalize(self, self._leader.close)
+        try:
+            self._leader.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the ranks. Calls in progress raise UnavailableError."""
+        self._close()
+
+    def generate(self, prompt: PromptLike, **options: Any) -> Reply:
+        """Continues text or token ids, or answers a list of chat messages."""
+        generation = self._prepare(prompt, options)
+        for _ in self._deltas(generation):
+            pass
+        [choice] = generation.choices
+        return Reply(
+            **vars(_chunk(Delta(0, choice.text, choice.picks, choice.finish_reason))),
+            prompt_token_ids=choice.prompt,
+            prompt_logprobs=[pick.logprob for pick in choice.job.prompt_picks if pick.logprob is not None],
+            seed=generation.seed,
+            token_sha256=generation.token_sha256,
+        )
+
+    def stream(self, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:
+        """Like `generate`, a chunk at a time. Closing or dropping the iterator cancels the request."""
+        generation = self._prepare(prompt, options)
+        return (_chunk(delta) for delta in self._deltas(generation))
+
+    def _prepare(self, prompt: PromptLike, options: dict[str, Any]) -> Generation:
+        request = checked({**options, "prompt": prompt}, _Request)
+        if request.n not in (None, 1):
+            raise RequestError("n: Engine gives one reply a call. Call it again with another seed.", "n")
+        logprobs = 0 if request.score_prompt and request.logprobs is None else request.logprobs
+        intake = self._leader.serving().intake
+        return intake.prepare([_prompt(request.prompt)], request, logprobs=logprobs, score_prompt=request.score_prompt)
+
+    def _deltas(self, generation: Generation) -> Iterator[Delta]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        generation.deliver = events.put
+        self._leader.inbox.submit(generation)
+        try:
+            while isinstance(event := events.get(), Delta):
+                yield event
+                if event.finish_reason is not None:
+                    return
+            raise event
+        finally:
+            self._leader.inbox.cancel(generation)
+
+
+def _prompt(given: str | list[Any]) -> Prompt:
+    if isinstance(given, str) or all(isinstance(item, int) for item in given):
+        return given
+    if all(isinstance(item, dict) for item in given):
+        return Chat(given)
+    raise RequestError("prompt: It mixes token ids and messages.", "prompt")
+
+
+def _chunk(delta: Delta) -> Chunk:
+    return Chunk(
+        text=delta.text,
+        token_ids=[pick.token for pick in delta.picks],
+        logprobs=[pick.logprob for pick in delta.picks if pick.logprob is not None],
+        top_logprobs=[pick.likeliest for pick in delta.picks if pick.logprob is not None],
+        finish_reason=delta.finish_reason,
+    )

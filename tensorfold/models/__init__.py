@@ -1,0 +1,1 @@
+"""Checkpoints, how they split across ranks, and the families that compute them."""

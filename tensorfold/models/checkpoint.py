@@ -1,0 +1,134 @@
+"""A checkpoint's safetensors files, read as byte ranges.
+
+The safetensors library maps whole files and has no bfloat16 without torch. A rank must touch only
+its own rows, so this reads the headers and then the ranges that it is asked for.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorfold.errors import StartError
+from tensorfold.models.files import read_json_object
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+BLOCK_BYTES = 1 << 20
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorRows:
+    """Consecutive rows of a tensor, not yet read. A vector counts as one column."""
+
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: tuple[int, int]
+
+    def blocks(self) -> Iterator[NDArray[np.uint8]]:
+        rows, row_bytes = self.shape[0], self.shape[1] * ELEMENT_BYTES[self.dtype]
+        block_rows = max(1, BLOCK_BYTES // row_bytes)
+        with self.path.open("rb") as file:
+            file.seek(self.offset_bytes)
+            for first in range(0, rows, block_rows):
+                block = np.empty((min(block_rows, rows - first), row_bytes), np.uint8)
+                if file.readinto(block.data) != block.nbytes:
+                    raise StartError(f"{self.path} was cut short while it was being read.")
+                yield block
+
+    def as_float32(self) -> NDArray[np.float32]:
+        stored = b"".join(block.tobytes() for block in self.blocks())
+        if self.dtype == "BF16":
+            return (np.frombuffer(stored, "<u2").astype(np.uint32) << 16).view(np.float32)
+        return np.frombuffer(stored, "<f2" if self.dtype == "F16" else "<f4").astype(np.float32)
+
+
+def weight_file_names(folder: Path) -> list[str]:
+    """The files that hold the weights. As in transformers, a single file wins over an index."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StartError(f"{folder / INDEX_FILE} has no weight_map.")
+    return sorted({str(name) for name in weight_map.values()})
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.files = [folder / name for name in weight_file_names(folder)]
+        self._tensors: dict[str, _Tensor] = {}
+        for path in self.files:
+            tensors = _read_header(path)
+            if repeated := tensors.keys() & self._tensors.keys():
+                raise StartError(f"{min(repeated)} is in {path.name} and in another of the checkpoint's files.")
+            self._tensors.update(tensors)
+        self.unused_names = set(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    @property
+    def dtypes(self) -> list[str]:
+        return sorted({tensor.dtype for tensor in self._tensors.values()})
+
+    def rows(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> TensorRows:
+        """Some rows, or all, of a tensor that the config says has this shape."""
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise StartError(f"The checkpoint has no tensor {name}, which config.json calls for.")
+        if tensor.dtype not in ELEMENT_BYTES:
+            raise StartError(f"{name} is stored as {tensor.dtype}. TensorFold reads {', '.join(ELEMENT_BYTES)}.")
+        if tensor.shape != shape:
+            raise StartError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}.")
+        self.unused_names.discard(name)
+        rows = range(shape[0]) if rows is None else rows
+        columns = math.prod(shape[1:])
+        offset_bytes = tensor.offset_bytes + rows.start * columns * ELEMENT_BYTES[tensor.dtype]
+        return TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns))
+
+
+def _read_header(path: Path) -> dict[str, _Tensor]:
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            data_start = 8 + int.from_bytes(file.read(8), "little")
+            if data_start > file_bytes:
+                raise ValueError("its header runs past its end")
+            header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, raw in header.items():
+            entry = msgspec.json.decode(raw, type=_HeaderEntry)
+            start, end = (data_start + offset for offset in entry.data_offsets)
+            if end > file_bytes:
+                raise ValueError(f"{name} runs past its end")
+            if entry.dtype in ELEMENT_BYTES and end - start != math.prod(entry.shape) * ELEMENT_BYTES[entry.dtype]:
+                raise ValueError(f"the size of {name} doesn't match its shape")
+            tensors[name] = _Tensor(path, start, entry.dtype, entry.shape)
+    except OSError as error:
+        raise StartError(f"Can't read {path}: {error.strerror}. TensorFold needs safetensors weights.") from error
+    except (ValueError, msgspec.DecodeError) as error:
+        raise StartError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
+    return tensors

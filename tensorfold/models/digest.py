@@ -1,0 +1,52 @@
+"""A digest of a checkpoint's weights that doesn't reread them at each start."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+NOTE_VERSION = 1
+
+
+class _Note(msgspec.Struct):
+    """A file's hash, good for as long as its size and times stay the same."""
+
+    version: int
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    sha256: str
+
+
+def weights_digest(files: Sequence[Path], on_hashing: Callable[[Path], None] = lambda path: None) -> str:
+    return hashlib.sha256(" ".join(_file_sha256(path, on_hashing) for path in files).encode()).hexdigest()
+
+
+def _file_sha256(path: Path, on_hashing: Callable[[Path], None]) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
+        return target.name  # the hub's cache names each file by its SHA-256
+
+    stat = target.stat()
+    stamp = NOTE_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    notes = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorfold" / "digests"
+    note_path = notes / f"{hashlib.sha256(os.fsencode(target)).hexdigest()}.json"
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        note = msgspec.json.decode(note_path.read_bytes(), type=_Note)
+        if note == _Note(*stamp, note.sha256):
+            return note.sha256
+
+    on_hashing(path)
+    with target.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):  # without the note, the next start just hashes again
+        notes.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=notes, delete=False) as draft:
+            draft.write(msgspec.json.encode(_Note(*stamp, sha256)))
+        os.replace(draft.name, note_path)
+    return sha256

@@ -1,0 +1,26 @@
+"""Reading a checkpoint's small files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tensorfold.errors import StartError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise StartError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object.")
+    return content

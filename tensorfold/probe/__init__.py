@@ -1,0 +1,1 @@
+"""Measures and checks a running server from outside, over HTTP."""

@@ -1,0 +1,202 @@
+"""The leader's side of the ranks: bringing them up together, and running steps on them."""
+
+import logging
+import math
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import zmq
+
+from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
+from tensorfold.backends.sampling import Pick
+from tensorfold.errors import TensorFoldError
+from tensorfold.models.checkpoint import Checkpoint
+from tensorfold.models.digest import weights_digest
+from tensorfold.models.spec import ModelSpec
+from tensorfold.ranks import messages
+from tensorfold.ranks.fingerprint import Fingerprint
+from tensorfold.ranks.local import LocalRank, share_cores
+from tensorfold.ranks.runner import largest_piece_values
+from tensorfold.ranks.step import Capacity, Part, Step
+from tensorfold.transport.shm import ShmRegion
+
+log = logging.getLogger(__name__)
+
+# Busy ranks report each second, so this catches stuck work and leaves slow work alone. It is longer
+# than a gather's timeout, whose error can name the rank that is stuck.
+SILENCE_TIMEOUT_S = 60
+
+ReportT = TypeVar("ReportT")
+
+
+class RankLost(TensorFoldError):
+    """A rank exited, failed or fell silent. The group can't run another step."""
+
+
+@dataclass
+class Member:
+    process: LocalRank
+    identity: bytes
+    state: str = "starting"
+    kernels: str = ""
+    threads: int = 0
+    weight_bytes: int = 0
+    page_bytes: int = 0
+
+
+class RankGroup:
+    """One thread drives a group. Others may only read `members` and call `kill`."""
+
+    def __init__(self, ranks: int) -> None:
+        self._epoch = secrets.randbits(32)
+        self._sequence = 0
+        self._layout_digest = ""
+        self._gathers: ShmRegion | None = None
+        self.members: list[Member] = []
+
+        # An abstract socket, so that no file outlives us.
+        address = f"ipc://@tensorfold-{secrets.token_hex(8)}"
+        self._socket = zmq.Context().socket(zmq.ROUTER)
+        self._socket.bind(address)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        try:
+            for rank in range(ranks):
+                identity = secrets.token_hex(16)
+                self.members.append(Member(LocalRank(rank, messages.Invitation(address, identity)), identity.encode()))
+                self._poller.register(self.members[-1].process.output_fd, zmq.POLLIN)
+        except BaseException:
+            self.close()
+            raise
+        self._by_identity = {member.identity: member for member in self.members}
+
+    def join(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        shares: tuple[float, ...],
+        capacity: Capacity,
+        known_tokens: int,
+        threads: int | None,
+    ) -> None:
+        """Assigns the shards, and checks that every rank sees what the leader sees."""
+        checkpoint = Checkpoint(folder)
+        weights_digest(checkpoint.files, lambda path: log.info("Hashing %s, which is new or has changed", path.name))
+        fingerprint = Fingerprint.of_this_process(checkpoint, spec, shares, capacity)
+        self._layout_digest = fingerprint.layout_digest
+        self._gathers = ShmRegion(len(self.members), largest_piece_values(spec, capacity) * ACTIVATION_BYTES)
+        threads, cores = share_cores(len(self.members), threads)
+
+        self._collect(messages.Hello, self.members)
+        for rank, member in enumerate(self.members):
+            assignment = messages.Assign(
+                rank,
+                self._epoch,
+                str(folder),
+                spec,
+                shares,
+                capacity,
+                known_tokens,
+                threads,
+                cores[rank],
+                self._gathers.address,
+            )
+            self._send(assignment, [member])
+        for member, joined in zip(self.members, self._collect(messages.Joined, self.members), strict=True):
+            fingerprint.require_same(joined.fingerprint, member.process.name)
+            member.state, member.kernels, member.threads = "loading", joined.kernels, threads
+
+    def load(self) -> None:
+        self._send(messages.Load(), self.members)
+        for member, loaded in zip(self.members, self._collect(messages.Loaded, self.members), strict=True):
+            member.state, member.weight_bytes, member.page_bytes = "loaded", loaded.weight_bytes, loaded.page_bytes
+
+    def allocate(self, pages: int) -> None:
+        self._send(messages.Allocate(pages), self.members)
+        self._collect(messages.Ready, self.members)
+        for member in self.members:
+            member.state = "ready"
+
+    def start_step(self, parts: list[Part]) -> None:
+        self._send(Step(self._epoch, self._sequence, self._layout_digest, parts), self.members)
+
+    def finish_step(self) -> list[Pick]:
+        [done] = self._collect(messages.Done, self.members[:1])
+        if done.sequence != self._sequence:
+            raise self._lose(self.members[0], f"answered step {done.sequence} when {self._sequence} was due")
+        self._sequence += 1
+        return done.picks
+
+    def idle_until_readable(self, fd: int) -> None:
+        """Sleeps, and still notices a rank that ends."""
+        self._poller.register(fd, zmq.POLLIN)
+        try:
+            while fd not in (ready := dict(self._poller.poll())):
+                self._read(ready)
+        finally:
+            self._poller.unregister(fd)
+
+    def kill(self) -> None:
+        for member in self.members:
+            member.process.kill()
+
+    def close(self) -> None:
+        for member in self.members:
+            member.process.close()
+            if member.state != "lost":
+                member.state = "stopped"
+        self._socket.context.destroy(linger=0)
+        if self._gathers is not None:
+            self._gathers.close()
+
+    def _send(self, order: messages.Order, members: list[Member]) -> None:
+        payload = messages.encode(order)
+        for member in members:
+            self._socket.send(member.identity, zmq.SNDMORE)
+            self._socket.send(payload)
+
+    def _collect(self, kind: type[ReportT], members: list[Member]) -> list[ReportT]:
+        reports: dict[bytes, ReportT] = {}
+        deadline_s = time.monotonic() + SILENCE_TIMEOUT_S
+        while awaited := [member for member in members if member.identity not in reports]:
+            ready = dict(self._poller.poll(max(0, math.ceil((deadline_s - time.monotonic()) * 1000))))
+            if not ready:
+                raise self._lose(awaited[0], f"made no progress for {SILENCE_TIMEOUT_S} s")
+            if heard := self._read(ready):
+                member, report = heard
+                deadline_s = time.monotonic() + SILENCE_TIMEOUT_S
+                if isinstance(report, kind):
+                    reports[member.identity] = report
+        return [reports[member.identity] for member in members]
+
+    def _read(self, ready: dict[object, int]) -> tuple[Member, messages.Report] | None:
+        for member in self.members:
+            if member.process.output_fd in ready:
+                self._relay_output(member)
+        if self._socket not in ready:
+            return None
+        identity, *frames = self._socket.recv_multipart()
+        if identity not in self._by_identity:
+            return None
+        member, report = self._by_identity[identity], messages.decode_report(frames[0])
+        if isinstance(report, messages.Failed):
+            raise self._lose(member, f"failed: {report.reason}")
+        if isinstance(report, messages.Working) and report.weight_bytes:
+            log.info("%s has loaded %.0f MiB", member.process.name, report.weight_bytes / 2**20)
+        return member, report
+
+    def _relay_output(self, member: Member) -> None:
+        output = os.read(member.process.output_fd, 1 << 16)
+        if not output:
+            raise self._lose(member, member.process.describe_exit())
+        for line in output.decode(errors="replace").splitlines():
+            log.warning("[%s] %s", member.process.name, line)
+
+    @staticmethod
+    def _lose(member: Member, what_happened: str) -> RankLost:
+        member.state = "lost"
+        return RankLost(f"{member.process.name} {what_happened}")

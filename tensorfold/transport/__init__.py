@@ -1,0 +1,1 @@
+"""All-gathers between ranks. Ranks exchange bytes, never sums."""
