@@ -49,7 +49,7 @@ class Batch:
 
 
 class QueryHeads(NamedTuple):
-    count: int  # on this rank
+    owned: int
     per_kv_head: int
     skipped: int  # the first KV head's query heads that earlier ranks own
 

@@ -29,7 +29,8 @@ def plan_memory(
     pages = min(room_bytes // page_bytes, lanes * window_pages)
     if pages < (1 if may_cut_window else window_pages):
         raise StartError(
-            f"A window of {window:,} tokens needs {window_pages * page_bytes / GIB:.3g} GiB a rank, and there is room for "
-            f"{room_bytes / GIB:.3g} GiB ({pages * page_rows:,} tokens). Lower --context or raise --memory-gib."
+            f"A window of {window:,} tokens needs {window_pages * page_bytes / GIB:.3g} GiB a rank, and there is "
+            f"room for {room_bytes / GIB:.3g} GiB ({pages * page_rows:,} tokens). "
+            "Lower --context or raise --memory-gib."
         )
     return MemoryPlan(pages, page_rows, page_bytes, min(window, pages * page_rows))

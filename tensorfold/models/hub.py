@@ -73,7 +73,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise StartError(f"{model} has no revision {revision!r}. Check --revision.") from error
     except hub_errors.RepositoryNotFoundError as error:
         raise StartError(
-            f"{model} is neither a folder nor a model on the hub. Check --model, or run `hf auth login` if it is private."
+            f"{model} is neither a folder nor on the hub. Check --model, or run `hf auth login` if it is private."
         ) from error
     except Exception as error:  # the HTTP client's errors share no base with the hub's or the disk's
         cause = str(error).strip().partition("\n")[0]

@@ -67,8 +67,8 @@ class Client:
 
     def complete(self, prompt: str | list[int], max_tokens: int, **fields: Any) -> TimedReply:
         """Streams a greedy completion that runs to `max_tokens`, unless `fields` say otherwise."""
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
+        body: dict[str, Any] = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}, **fields}
         reply = TimedReply(time.perf_counter())
         try:
             with self._http.stream("POST", f"{self.url}/v1/completions", json=body) as response:

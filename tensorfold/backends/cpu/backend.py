@@ -155,7 +155,7 @@ class CpuBackend:
     def attention(
         self, qkv: CpuRows, angles: CpuRows, heads: QueryHeads, pages: NDArray[np.uint16], batch: Batch
     ) -> CpuRows:
-        out = self.new_rows(heads.count * angles.width)
+        out = self.new_rows(heads.owned * angles.width)
         self._program.attention(
             qkv.native, angles.native, *heads, batch.lanes, batch.positions, batch.page_tables, pages, out.native
         )

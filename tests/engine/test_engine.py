@@ -1,0 +1,81 @@
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tensorfold import Engine, RequestError, StartError, UnavailableError
+from tests.support.checkpoints import KNOWN_TOKENS, REAL_TEXT
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    with Engine(model=tiny_model, tp=2) as engine:
+        yield engine
+
+
+def test_a_stream_adds_up_to_the_whole_reply(engine):
+    options = {"max_tokens": 60, "seed": 4, "logprobs": 2, "ignore_eos": True}
+    reply, chunks = engine.generate("The", **options), list(engine.stream("The", **options))
+    assert "".join(chunk.text for chunk in chunks) == reply.text
+    assert [value for chunk in chunks for value in chunk.logprobs] == reply.logprobs
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert reply.token_sha256 == hashlib.sha256(",".join(map(str, reply.token_ids)).encode()).hexdigest()
+
+
+def test_a_reply_without_a_seed_reports_one_that_repeats_it(engine):
+    reply = engine.generate("The", max_tokens=20, ignore_eos=True)
+    assert engine.generate("The", max_tokens=20, ignore_eos=True, seed=reply.seed) == reply
+    assert engine.generate("The", max_tokens=20, ignore_eos=True, seed=reply.seed + 1).token_ids != reply.token_ids
+
+
+def test_a_reply_runs_to_the_window_and_uses_only_known_tokens(engine):
+    reply = engine.generate([5] * 24, temperature=2, max_tokens=10**9, ignore_eos=True)
+    assert (len(reply.token_ids), reply.finish_reason) == (1000, "length")
+    assert max(reply.token_ids) < KNOWN_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "field"),
+    [
+        ("a", {"temprature": 1}, "temprature"),
+        ("a", {"top_p": 2}, "top_p"),
+        ("a", {"n": 2}, "n"),
+        ("", {}, "prompt"),
+        ("\ud800", {}, "prompt"),
+    ],
+)
+def test_a_bad_request_is_refused_at_the_call(engine, prompt, options, field):
+    with pytest.raises(RequestError) as refusal:
+        engine.stream(prompt, **options)
+    assert refusal.value.field == field
+
+
+def test_lanes_that_outgrow_the_pool_yield_and_give_the_same_replies(engine, tiny_model):
+    def ask(engine, index):
+        prompt = REAL_TEXT[index * 50 :][:60]
+        return engine.generate(
+            prompt, max_tokens=150, seed=index, ignore_eos=True, score_prompt=True, presence_penalty=1
+        )
+
+    with Engine(tiny_model, memory_gib=16 * 6656 / 2**30, chunk=9) as tight, ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda index: ask(tight, index), range(6))) == [ask(engine, index) for index in range(6)]
+        with pytest.raises(RequestError, match="maximum context length is 256 tokens"):
+            tight.generate([5] * 256)
+
+
+def test_a_window_that_does_not_fit_is_refused_with_the_figures(tiny_model):
+    with pytest.raises(StartError, match=r"1,000 tokens needs .* GiB .*Lower --context"):
+        Engine(tiny_model, context=1000, memory_gib=0.0001)
+
+
+def test_closing_ends_the_ranks_and_the_calls_in_progress(tiny_model):
+    before = psutil.Process().children(), psutil.Process().num_fds()
+    with Engine(tiny_model, tp=3, parallel=1) as engine:
+        waiting = engine.stream("The", ignore_eos=True)
+        assert len(psutil.Process().children()) == len(before[0]) + 3
+    assert psutil.Process().children() == before[0]
+    with pytest.raises(UnavailableError):
+        list(waiting)
+    del engine, waiting
+    assert psutil.Process().num_fds() <= before[1] + 1

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(kernel_hashes LANGUAGES CXX)
+add_subdirectory(../../kernels kernels)
+add_executable(kernel_hashes kernel_hashes.cpp)
+target_link_libraries(kernel_hashes PRIVATE kernels -static)

@@ -1,0 +1,56 @@
+import contextlib
+import logging
+import os
+import shutil
+import signal
+
+import pytest
+
+from tensorfold import Engine, StartError
+from tensorfold.models.config import read_spec
+from tensorfold.ranks import group as group_module
+from tensorfold.ranks.group import RankGroup, RankLost
+from tensorfold.ranks.step import Capacity, Part
+
+CAPACITY = Capacity(lanes=1, step_rows=8, page_rows=16, window=64)
+
+
+@pytest.fixture
+def group():
+    with contextlib.closing(RankGroup(2)) as group:
+        yield group
+
+
+def join(group, folder):
+    group.join(folder, read_spec(folder), (1.0, 1.0), CAPACITY, known_tokens=400, threads=1)
+
+
+def test_ranks_that_see_other_weights_are_refused_before_they_load(tiny_model, tmp_path, monkeypatch, caplog):
+    weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    share_cores = group_module.share_cores
+
+    def change_weights_once_the_leader_has_looked(*arguments):
+        weights.write_bytes(weights.read_bytes()[:-2] + b"ab")
+        return share_cores(*arguments)
+
+    monkeypatch.setattr(group_module, "share_cores", change_weights_once_the_leader_has_looked)
+    mismatch = r"rank 0 on \S+ has checkpoint_digest = [0-9a-f]{64}, but the leader has [0-9a-f]{64}"
+    with caplog.at_level(logging.INFO), pytest.raises(StartError, match=mismatch):
+        Engine(weights.parent, tp=2)
+    assert "Loading" not in caplog.text
+
+
+def test_a_rank_that_never_joins_is_named(group, tiny_model, monkeypatch):
+    os.kill(group.members[1].process.pid, signal.SIGSTOP)
+    monkeypatch.setattr(group_module, "SILENCE_TIMEOUT_S", 3)
+    with pytest.raises(RankLost, match=r"rank 1 on \S+ made no progress"):
+        join(group, tiny_model)
+
+
+def test_a_rank_reports_the_step_that_it_refuses(group, tiny_model):
+    join(group, tiny_model)
+    group.load()
+    group.allocate(4)
+    group.start_step([Part(0, 0, [1], [0])])
+    with pytest.raises(RankLost, match="step 0 was refused: a part's lane was never opened"):
+        group.finish_step()

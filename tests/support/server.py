@@ -1,0 +1,60 @@
+"""A real `tfrank launch`, on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+TFRANK = str(Path(sys.executable).with_name("tfrank"))
+
+
+def wait_for(condition, timeout_s=120):
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server(contextlib.AbstractContextManager):
+    def __init__(self, *flags, tfrank=TFRANK, api_key=None, port=0, **popen):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [tfrank, "launch", "--port", port, *flags, *(["--api-key", api_key] if api_key else [])]
+        self.process = subprocess.Popen([str(word) for word in command], stdout=self._log, stderr=self._log, **popen)
+        self._api_key = api_key
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def ready(self):
+        wait_for(lambda: "Ready in" in self.log or self.process.poll() is not None, timeout_s=280)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"http://\S+", self.log.partition("Ready in")[2])[0]
+        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key or "none", max_retries=0)
+        self.ranks = [psutil.Process(rank["pid"]) for rank in self.status()["ranks"]]
+        return self
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
