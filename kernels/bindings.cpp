@@ -128,10 +128,11 @@ void bind_exchange(nb::module_& module) {
         .def_static("region_bytes", &ShmExchange::region_bytes)
         .def(
             "__init__",
-            [](ShmExchange* self, Bytes region, int rank, int ranks, size_t piece_bytes, double timeout_s) {
+            [](ShmExchange* self, Bytes region, int rank, int ranks, size_t piece_bytes, double timeout_s,
+               int spin_us) {
                 require(rank >= 0 && rank < ranks && region.size() >= ShmExchange::region_bytes(ranks, piece_bytes),
                         "the region is too small");
-                new (self) ShmExchange(bytes_of(region), rank, ranks, piece_bytes, timeout_s);
+                new (self) ShmExchange(bytes_of(region), rank, ranks, piece_bytes, timeout_s, spin_us);
             },
             nb::keep_alive<1, 2>());
 }
@@ -259,7 +260,7 @@ NB_MODULE(_kernels, module) {
         for (const VectorPath* path : supported_paths()) names.emplace_back(path->name);
         return names;
     });
-    nb::class_<Cpu>(module, "Cpu").def(nb::init<const std::string&, int>());
+    nb::class_<Cpu>(module, "Cpu").def(nb::init<const std::string&, int, int>());
     bind_storage(module);
     bind_exchange(module);
     bind_program(module);

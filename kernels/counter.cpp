@@ -1,7 +1,6 @@
 #include "counter.h"
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,9 +11,14 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Waking a sleeper costs tens of microseconds and most waits within a step are shorter, so a waiter
-// polls first. It yields between polls, because the one it waits for may need its core.
-constexpr std::chrono::microseconds kPollTime{1000};
+// Never sched_yield: beside a busy process, that gives away a whole time slice at every gather.
+void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+}
 
 bool reached(uint32_t value, uint32_t target) { return static_cast<int32_t>(value - target) >= 0; }
 
@@ -25,14 +29,14 @@ void Counter::advance() {
     if (sleepers_.load() > 0) syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-bool Counter::wait_for(uint32_t target, std::chrono::nanoseconds timeout) {
+bool Counter::wait_for(uint32_t target, std::chrono::microseconds spin, std::chrono::nanoseconds timeout) {
     if (reached(value(), target)) return true;
     const Clock::time_point start = Clock::now();
     for (uint32_t seen = value(); !reached(seen, target); seen = value()) {
         const std::chrono::nanoseconds waited = Clock::now() - start;
         if (waited >= timeout) return reached(value(), target);
-        if (waited < kPollTime) {
-            sched_yield();
+        if (waited < spin) {
+            relax();
             continue;
         }
         const int64_t left_ns = (timeout - waited).count();

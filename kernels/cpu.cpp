@@ -28,6 +28,7 @@ std::vector<const VectorPath*> supported_paths() {
     return paths;
 }
 
-Cpu::Cpu(const std::string& path_name, int threads) : path(path_named(path_name)), pool(threads) {}
+Cpu::Cpu(const std::string& path_name, int threads, int spin_us)
+    : path(path_named(path_name)), pool(threads, std::chrono::microseconds{spin_us}) {}
 
 }  // namespace tensorfold

@@ -14,7 +14,7 @@ namespace tensorfold {
 std::vector<const VectorPath*> supported_paths();
 
 struct Cpu {
-    Cpu(const std::string& path_name, int threads);
+    Cpu(const std::string& path_name, int threads, int spin_us = 0);
 
     // Calls `body(row)` for each row, on several threads if the rows are worth waking them.
     template <class Body>

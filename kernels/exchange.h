@@ -30,12 +30,12 @@ class Exchange {
     const size_t piece_bytes;  // the most that one piece may hold
 };
 
-// Ranks on one host. Each has a counter and two slots in a zeroed, shared region. It uses the slots
+// Ranks on one host. Each has two slots in a zeroed, shared region, and uses them
 // in turn: a rank can be one gather ahead of the slowest, never two.
 class ShmExchange final : public Exchange {
    public:
     static size_t region_bytes(int ranks, size_t piece_bytes);
-    ShmExchange(std::byte* region, int rank, int ranks, size_t piece_bytes, double timeout_s);
+    ShmExchange(std::byte* region, int rank, int ranks, size_t piece_bytes, double timeout_s, int spin_us = 0);
 
     std::byte* outbox() override { return slot(rank, started_ + 1); }
     void start(size_t bytes) override;
@@ -45,9 +45,13 @@ class ShmExchange final : public Exchange {
    private:
     std::byte* slot(int of_rank, uint32_t gather) const;
 
-    Counter* counters_;
+    struct Header;
+
+    Header* header_;
+    Counter* started_by_rank_;
     std::byte* slots_;
     std::chrono::duration<double> timeout_;
+    std::chrono::microseconds spin_;
     uint32_t started_ = 0;
 };
 

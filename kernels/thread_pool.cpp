@@ -8,7 +8,7 @@ constexpr std::chrono::hours kLongWait{1};
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin) : spin_(spin) {
     for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
 }
 
@@ -26,7 +26,7 @@ void ThreadPool::share(int count, const void* task, Call call) {
     unclaimed_.store(count);
     jobs_posted_.advance();
     take_tasks();
-    while (!tasks_done_.wait_for(all_done, kLongWait)) {
+    while (!tasks_done_.wait_for(all_done, spin_, kLongWait)) {
     }
 }
 
@@ -42,7 +42,7 @@ void ThreadPool::work() {
         const uint32_t seen = jobs_posted_.value();
         if (stopping_) return;
         take_tasks();
-        jobs_posted_.wait_for(seen + 1, kLongWait);
+        jobs_posted_.wait_for(seen + 1, spin_, kLongWait);
     }
 }
 

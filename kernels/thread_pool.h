@@ -10,7 +10,7 @@ namespace tensorfold {
 
 class ThreadPool {
    public:
-    explicit ThreadPool(int threads);
+    ThreadPool(int threads, std::chrono::microseconds spin);
     ~ThreadPool();
 
     int threads() const { return static_cast<int>(workers_.size()) + 1; }
@@ -40,6 +40,7 @@ class ThreadPool {
     const void* task_ = nullptr;
     Call call_ = nullptr;
     std::atomic<bool> stopping_{false};
+    const std::chrono::microseconds spin_;
     std::vector<std::thread> workers_;
 };
 

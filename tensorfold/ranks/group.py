@@ -89,10 +89,11 @@ class RankGroup:
         fingerprint = Fingerprint.of_this_process(checkpoint, spec, shares, capacity)
         self._layout_digest = fingerprint.layout_digest
         self._gathers = ShmRegion(len(self.members), largest_piece_values(spec, capacity) * ACTIVATION_BYTES)
-        threads, cores = share_cores(len(self.members), threads)
+        cpu_shares = share_cores(len(self.members), threads)
 
         self._collect(messages.Hello, self.members)
         for rank, member in enumerate(self.members):
+            member.threads = cpu_shares[rank].threads
             assignment = messages.Assign(
                 rank,
                 self._epoch,
@@ -101,14 +102,13 @@ class RankGroup:
                 shares,
                 capacity,
                 known_tokens,
-                threads,
-                cores[rank],
+                cpu_shares[rank],
                 self._gathers.address,
             )
             self._send(assignment, [member])
         for member, joined in zip(self.members, self._collect(messages.Joined, self.members), strict=True):
             fingerprint.require_same(joined.fingerprint, member.process.name)
-            member.state, member.kernels, member.threads = "loading", joined.kernels, threads
+            member.state, member.kernels = "loading", joined.kernels
 
     def load(self) -> None:
         self._send(messages.Load(), self.members)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from tensorfold.ranks.messages import Invitation
+from tensorfold.ranks.messages import CpuShare, Invitation
 
 EXIT_WAIT_S = 5
+SPIN_US = 300  # longer than most waits within a step
 
 
 class LocalRank:
@@ -58,17 +59,18 @@ class LocalRank:
             pipe.close()
 
 
-def share_cores(ranks: int, threads: int | None) -> tuple[int, list[list[int]]]:
-    """Threads a rank, and each rank's cores.
+def share_cores(ranks: int, threads: int | None) -> list[CpuShare]:
+    """Ranks are pinned only when together they fill the cores exactly.
 
-    Ranks are pinned only when together they fill the cores exactly. The kernel otherwise tends to
-    wake two on one core, and takes longer than a step to part them.
+    The kernel otherwise tends to wake two on one core, and takes longer than a step to part them.
+    With more threads than cores nobody spins, since the thread that it waits for needs its core.
     """
     cores = sorted(os.sched_getaffinity(0))
-    threads = threads or max(1, min(len(cores), _cpu_quota_cores() or len(cores)) // ranks)
-    if ranks * threads != len(cores):
-        return threads, [[] for _ in range(ranks)]
-    return threads, [cores[rank * threads : (rank + 1) * threads] for rank in range(ranks)]
+    usable = min(len(cores), _cpu_quota_cores() or len(cores))
+    threads = threads or max(1, usable // ranks)
+    pinned = cores if ranks * threads == len(cores) else []
+    spin_us = SPIN_US if ranks * threads <= usable else 0
+    return [CpuShare(threads, pinned[rank * threads : (rank + 1) * threads], spin_us) for rank in range(ranks)]
 
 
 def _cpu_quota_cores() -> int | None:

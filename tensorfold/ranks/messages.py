@@ -22,6 +22,12 @@ class Invitation(msgspec.Struct, frozen=True):
     identity: str  # a secret: the leader ignores any other
 
 
+class CpuShare(msgspec.Struct, frozen=True):
+    threads: int
+    cores: list[int]  # to stay on; empty leaves that to the kernel
+    spin_us: int  # how long a wait spins before it sleeps
+
+
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
@@ -34,8 +40,7 @@ class Assign(_Message, frozen=True):
     shares: tuple[float, ...]
     capacity: Capacity
     known_tokens: int
-    threads: int
-    cores: list[int]  # to stay on; empty leaves that to the kernel
+    cpu: CpuShare
     gathers: ShmAddress
 
 

@@ -64,10 +64,10 @@ def serve(link: LeaderLink) -> None:
     link.send(messages.Joined(fingerprint, path))
 
     link.expect(messages.Load)
-    if assigned.cores:
-        os.sched_setaffinity(0, assigned.cores)
-    exchange = shm.attach(assigned.gathers, assigned.rank, GATHER_TIMEOUT_S)
-    backend = CpuBackend(exchange, path, assigned.threads, link.still_working)
+    if assigned.cpu.cores:
+        os.sched_setaffinity(0, assigned.cpu.cores)
+    exchange = shm.attach(assigned.gathers, assigned.rank, GATHER_TIMEOUT_S, assigned.cpu.spin_us)
+    backend = CpuBackend(exchange, path, assigned.cpu.threads, assigned.cpu.spin_us, link.still_working)
     layout = Layout.of(spec, assigned.shares)
     shard = Shard(spec, layout, checkpoint, backend, lambda: link.still_working(backend.weight_bytes))
     model = load_model(shard)

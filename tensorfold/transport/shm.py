@@ -31,7 +31,7 @@ class ShmRegion:
         os.close(self._fd)
 
 
-def attach(address: ShmAddress, rank: int, timeout_s: float) -> Exchange:
+def attach(address: ShmAddress, rank: int, timeout_s: float, spin_us: int = 0) -> Exchange:
     with open(address.path, "r+b") as file:
         region = mmap.mmap(file.fileno(), 0)
-    return ShmExchange(np.frombuffer(region, np.uint8), rank, address.ranks, address.piece_bytes, timeout_s)
+    return ShmExchange(np.frombuffer(region, np.uint8), rank, address.ranks, address.piece_bytes, timeout_s, spin_us)

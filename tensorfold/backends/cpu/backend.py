@@ -62,11 +62,16 @@ class CpuBackend:
     _spares_by_width: defaultdict[int, list[NDArray[np.float32]]]
 
     def __init__(
-        self, exchange: _kernels.Exchange, path: str, threads: int, still_working: Callable[[], None] = lambda: None
+        self,
+        exchange: _kernels.Exchange,
+        path: str,
+        threads: int,
+        spin_us: int = 0,
+        still_working: Callable[[], None] = lambda: None,
     ) -> None:
         self.rank = exchange.rank
         self._exchange = exchange
-        self._cpu = _kernels.Cpu(path, threads)
+        self._cpu = _kernels.Cpu(path, threads, spin_us)
         self._still_working = still_working
         self._arena = memory.WeightArena()
         self._whole_logits: dict[tuple[int, int], _kernels.Rows] = {}
