@@ -4,54 +4,30 @@ import argparse
 import contextlib
 import os
 import random
-import socket
 import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from tensorfold.probe.client import Client, ProbeError
-from tensorfold.probe.loads import decode_rate, prompt_rate
+from servers import TFRANK, serving
 
-START_TIMEOUT_S = 600
+from tensorfold.probe.client import Client
+from tensorfold.probe.loads import Bench
+
 REPLY_TOKENS = 96
 
-Load = Callable[[Client, random.Random], float]
+Load = Callable[[Bench], float]
 
 
 def streams(count: int) -> Load:
-    return lambda client, rng: decode_rate(client, count, REPLY_TOKENS, rng, draft=False)
+    return lambda bench: bench.streams(count, REPLY_TOKENS)["tokens_per_second"]
 
 
 LOADS: dict[str, Load] = {
     "One stream": streams(1),
     "Four streams": streams(4),
     "Eight streams": streams(8),
-    "512-token prompt": lambda client, rng: prompt_rate(client, 512, rng),
+    "512-token prompt": lambda bench: bench.cold_and_cached(512)["cold_tokens_per_second"],
 }
-
-
-@contextlib.contextmanager
-def serving(*command: str | Path) -> Iterator[Client]:
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    process = subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        yield ready_client(f"127.0.0.1:{port}", process)
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def ready_client(url: str, process: subprocess.Popen[bytes]) -> Client:
-    deadline_s = time.monotonic() + START_TIMEOUT_S
-    while process.poll() is None and time.monotonic() < deadline_s:
-        with contextlib.suppress(ProbeError):
-            return Client(url)
-        time.sleep(0.5)
-    sys.exit(f"This did not start. Run it by hand to see why: {process.args!r}")
 
 
 def race(name: str, load: Load, ours: Client, theirs: Client, pairs: int) -> None:
@@ -59,7 +35,7 @@ def race(name: str, load: Load, ours: Client, theirs: Client, pairs: int) -> Non
     for pair in range(pairs + 1):
         seed = random.getrandbits(64)  # both get the same prompts, which neither has cached
         for client in (ours, theirs) if pair % 2 else (theirs, ours):
-            rate = load(client, random.Random(seed))
+            rate = load(Bench(client, seed))
             if pair > 0:  # the first pair warms both up
                 rates[client].append(rate)
     ratios = [a / b for a, b in zip(rates[ours], rates[theirs], strict=True)]
@@ -77,7 +53,7 @@ def main() -> None:
     if "://" not in arguments.peer and arguments.gguf is None:
         parser.error("give --gguf with the path of llama-server")
 
-    tfrank = Path(sys.executable).with_name("tfrank"), "launch", "--model", arguments.model
+    tfrank = TFRANK, "launch", "--no-drafts", "--model", arguments.model
     threads = str(len(os.sched_getaffinity(0)))
     with contextlib.ExitStack() as servers:
         two_ranks = servers.enter_context(serving(*tfrank, "--tp", "2"))

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tensorfold import Engine, _kernels
-from tests.support.checkpoints import LARGER_MODEL, REAL_TEXT, SMALL_MODEL, reference_logprobs
+from tests.support.checkpoints import REAL_TEXT, SMALL_MODEL, reference_logprobs
+from tests.support.exactness import bits, real_models
 
 REQUESTS = [
     # Long enough to cross a block of keys.
@@ -27,17 +28,6 @@ VARIANTS = {
     "uneven shares, one with no head": {"shares": [30, 1, 11], "chunk": 100},
 }
 
-real_models = pytest.mark.parametrize("model", [SMALL_MODEL, LARGER_MODEL], ids=["135M", "360M"])
-
-
-def bits(reply):
-    return (
-        reply.token_ids,
-        reply.text,
-        [value.hex() for value in reply.prompt_logprobs + reply.logprobs],
-        [[(token, value.hex()) for token, value in top] for top in reply.top_logprobs],
-    )
-
 
 def replies(model, at_once=True, **settings):
     with Engine(model, **settings) as engine, ThreadPoolExecutor(len(REQUESTS) if at_once else 1) as pool:
@@ -50,7 +40,7 @@ def replies(model, at_once=True, **settings):
 
 @functools.cache
 def baseline(model):
-    return replies(model, at_once=False, tp=1, threads=1, chunk=512)
+    return replies(model, at_once=False, tp=1, threads=1, chunk=512, no_drafts=True)
 
 
 def assert_baseline_bits(model, actual):

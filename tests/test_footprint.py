@@ -15,7 +15,7 @@ INTERPRETER_BYTES = 80 << 20  # Python, its imports and the warm-up's buffers
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_rank_reads_and_holds_only_its_shard_and_sleeps_when_idle(ranks):
-    checkpoint_bytes = (find_model(LARGER_MODEL, None, vet=id) / "model.safetensors").stat().st_size
+    checkpoint_bytes = (find_model(LARGER_MODEL, None, vet=id, announce=print) / "model.safetensors").stat().st_size
     with Server("--model", LARGER_MODEL, "--tp", ranks) as server:
         held = [rank["weight_bytes"] for rank in server.ready().status()["ranks"]]
         assert 0.99 * checkpoint_bytes <= sum(held) <= 1.05 * checkpoint_bytes

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.applications import Starlette
@@ -18,32 +19,39 @@ from tensorfold.api.chat import prepare_chat
 from tensorfold.api.completions import prepare_completion
 from tensorfold.api.replying import GenerationResponse, ReplyFormat
 from tensorfold.api.tokens import detokenize, tokenize
-from tensorfold.api.wire import JsonResponse, error_response, read_json
+from tensorfold.api.wire import JsonResponse, error_response, parse_object, read_body
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.leader import Leader
 from tensorfold.errors import TensorFoldError
+
+LARGE_BODY_BYTES = 256 << 10
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(leader: Leader, api_key: str | None) -> Starlette:
-    def generating(prepare: Callable[[dict[str, Any], Intake, str], ReplyFormat]) -> Endpoint:
+    # Tokenizing is kept off the event loop. Large bodies take turns, so that small ones never queue behind them.
+    large_bodies = ThreadPoolExecutor(1)
+
+    def posted(answer: Callable[[dict[str, Any], Intake], Response]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            body = await read_json(request)
-            reply = await asyncio.to_thread(prepare, body, leader.serving().intake, leader.model_name)
-            return GenerationResponse(leader.inbox, reply)
+            body, intake = await read_body(request), leader.serving().intake
+            executor = large_bodies if len(body) > LARGE_BODY_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(
+                executor, lambda: answer(parse_object(body), intake)
+            )
 
         return endpoint
+
+    def generating(prepare: Callable[[dict[str, Any], Intake, str], ReplyFormat]) -> Endpoint:
+        return posted(lambda body, intake: GenerationResponse(leader.inbox, prepare(body, intake, leader.model_name)))
 
     def converting(convert: Callable[[dict[str, Any], Intake], dict[str, Any]]) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            return JsonResponse(await asyncio.to_thread(convert, await read_json(request), leader.serving().intake))
-
-        return endpoint
+        return posted(lambda body, intake: JsonResponse(convert(body, intake)))
 
     def model_card() -> dict[str, Any]:
         card = {"id": leader.model_name, "object": "model", "created": leader.started_at, "owned_by": "tensorfold"}
-        return {**card, "max_model_len": leader.serving().plan.window}
+        return {**card, "max_model_len": leader.serving().plan.context}
 
     async def models(request: Request) -> Response:
         return JsonResponse({"object": "list", "data": [model_card()]})
@@ -58,6 +66,9 @@ def build_app(leader: Leader, api_key: str | None) -> Starlette:
     async def status(request: Request) -> Response:
         return JsonResponse(leader.status())
 
+    async def metrics(request: Request) -> Response:
+        return Response(leader.metrics.render(), media_type="text/plain; version=0.0.4")
+
     async def on_error(request: Request, error: Exception) -> Response:
         return error_response(error)
 
@@ -71,6 +82,7 @@ def build_app(leader: Leader, api_key: str | None) -> Starlette:
             Route("/detokenize", converting(detokenize), methods=["POST"]),
             Route("/health", health),
             Route("/status", status),
+            Route("/metrics", metrics),
         ],
         middleware=[Middleware(_RequireKey, api_key)] if api_key else [],
         exception_handlers=dict.fromkeys((TensorFoldError, HTTPException, ClientDisconnect, Exception), on_error),

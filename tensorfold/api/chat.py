@@ -1,44 +1,31 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported, token_text
+from tensorfold.engine.chat import Chat, Messages
 from tensorfold.engine.checking import checked
 from tensorfold.engine.generation import Delta
-from tensorfold.engine.intake import Chat, Intake
+from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import LogprobCount
 from tensorfold.errors import RequestError
 
 _HARMLESS_VALUES = {
+    "add_generation_prompt": (True,),
     "audio": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "web_search_options": (),
 }
 _ReplyLength = Annotated[int, msgspec.Meta(ge=1)]
-
-
-class _ContentPart(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-
-class _Message(msgspec.Struct, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_ContentPart] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-
-
-Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
 
 
 class _ChatRequest(OpenAiRequest, frozen=True, kw_only=True):
@@ -47,32 +34,6 @@ class _ChatRequest(OpenAiRequest, frozen=True, kw_only=True):
     max_completion_tokens: _ReplyLength | None = None
     logprobs: bool | None = None
     top_logprobs: LogprobCount | None = None
-
-
-def template_messages(messages: Messages) -> list[dict[str, Any]]:
-    """Messages as chat templates expect them: plain text, and `system` for `developer`."""
-    return [
-        {
-            **msgspec.to_builtins(message),
-            "role": "system" if message.role == "developer" else message.role,
-            "content": _text(message, f"messages[{index}].content"),
-        }
-        for index, message in enumerate(messages)
-    ]
-
-
-def _text(message: _Message, field: str) -> str:
-    if message.content is None and message.role != "assistant":
-        raise RequestError(f"{field}: It is required.", field)
-    if not isinstance(message.content, list):
-        return message.content or ""
-    for index, part in enumerate(message.content):
-        if part.type != "text" or part.text is None:
-            raise RequestError(
-                f"{field}[{index}]: This model reads only text, and this {part.type} part has none.",
-                f"{field}[{index}]",
-            )
-    return "\n".join(part.text or "" for part in message.content)
 
 
 class ChatReply(OpenAiReply):
@@ -108,7 +69,7 @@ def prepare_chat(body: dict[str, Any], intake: Intake, model_name: str) -> ChatR
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: It needs logprobs to be true.", "top_logprobs")
     generation = intake.prepare(
-        [Chat(template_messages(request.messages))],
+        [Chat(request.messages)],
         msgspec.structs.replace(request, max_tokens=request.max_completion_tokens or request.max_tokens),
         logprobs=request.top_logprobs or 0 if request.logprobs else None,
     )

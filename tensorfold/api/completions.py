@@ -55,14 +55,16 @@ class CompletionReply(OpenAiReply):
             choice = self.generation.choices[delta.index]
             text = self._echoes.pop(delta.index) + text
             picks = [Pick(choice.prompt[0]), *choice.job.prompt_picks, *picks]
-        return {"text": text, "logprobs": self._logprobs(delta.index, picks) if self.wants_logprobs else None}
+        echoed = len(picks) - len(delta.picks)
+        return {"text": text, "logprobs": self._logprobs(delta.index, picks, echoed) if self.wants_logprobs else None}
 
-    def _logprobs(self, index: int, picks: list[Pick]) -> dict[str, Any]:
+    def _logprobs(self, index: int, picks: list[Pick], echoed: int) -> dict[str, Any]:
         token_bytes = [self.tokenizer.token_bytes(pick.token) for pick in picks]
         offsets = []
-        for piece in token_bytes:
+        for number, (pick, piece) in enumerate(zip(picks, token_bytes, strict=True)):
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
+            if number < echoed or not self.tokenizer.is_special(pick.token):  # a reply's text leaves those out
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
         return {
             "tokens": [token_text(piece) for piece in token_bytes],
             "token_logprobs": [pick.logprob for pick in picks],
@@ -80,7 +82,7 @@ class CompletionReply(OpenAiReply):
 
 def prepare_completion(body: dict[str, Any], intake: Intake, model_name: str) -> CompletionReply:
     request = checked(body, _CompletionRequest)
-    refuse_unsupported(body, {"suffix": ("",), "best_of": (request.n or 1,), "response_format": ({"type": "text"},)})
+    refuse_unsupported(body, {"suffix": ("",), "best_of": (request.n or 1,)})
     if request.max_tokens is None and intake.defaults.max_tokens is None:
         request = msgspec.structs.replace(request, max_tokens=DEFAULT_MAX_TOKENS)
     generation = intake.prepare(request.prompts(), request, logprobs=request.logprobs, score_prompt=bool(request.echo))

@@ -12,6 +12,15 @@ from tensorfold.engine.options import Options
 from tensorfold.errors import RequestError
 from tensorfold.text.tokenizer import Tokenizer
 
+_HARMLESS_ON_ANY_ROUTE: dict[str, tuple[Any, ...]] = {
+    "min_tokens": (0,),
+    "response_format": ({"type": "text"},),
+    "stop_token_ids": ([],),
+    **dict.fromkeys(
+        ["grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"], ()
+    ),
+}
+
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
@@ -27,7 +36,7 @@ class OpenAiRequest(Options, frozen=True, kw_only=True):
 
 def refuse_unsupported(body: Mapping[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
     """Fields that would change the reply, and that we can't honour, are refused and not ignored."""
-    for field, harmless in harmless_values.items():
+    for field, harmless in {**_HARMLESS_ON_ANY_ROUTE, **harmless_values}.items():
         if body.get(field) is not None and body[field] not in harmless:
             raise RequestError(
                 f"{field}: This server does not support it. Leave it out.", field, "unsupported_parameter"
@@ -94,14 +103,14 @@ class OpenAiReply(ABC):
                 "prompt_tokens": generation.prompt_tokens,
                 "completion_tokens": generation.completion_tokens,
                 "total_tokens": generation.prompt_tokens + generation.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": 0},
+                "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
             },
             "tensorfold": {
                 "token_sha256": generation.token_sha256,
                 "seed": generation.seed,
                 "time_to_first_token": generation.time_to_first_token_s,
                 "tokens_per_second": generation.tokens_per_second,
-                "drafted": 0,
-                "accepted": 0,
+                "drafted": generation.drafted,
+                "accepted": generation.accepted,
             },
         }

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tensorfold.api.chat import Messages, template_messages
 from tensorfold.api.openai_common import token_text
+from tensorfold.engine.chat import Messages, template_messages
 from tensorfold.engine.checking import checked
 from tensorfold.engine.intake import Intake
 from tensorfold.errors import RequestError
@@ -28,7 +28,8 @@ def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
     request, tokenizer = checked(body, _TokenizeRequest), intake.tokenizer
     if request.messages is not None and request.prompt is None:
         messages, variables = template_messages(request.messages), request.chat_template_kwargs or {}
-        tokens = tokenizer.encode_chat(messages, variables, add_generation_prompt=request.add_generation_prompt)
+        text = tokenizer.render_chat(messages, variables, add_generation_prompt=request.add_generation_prompt)
+        tokens = tokenizer.encode(text, add_special_tokens=False)
     elif request.prompt is not None and request.messages is None:
         tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
     else:

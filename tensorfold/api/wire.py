@@ -19,12 +19,16 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)  # floats get every digit that they need to round-trip
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_body(request: Request) -> bytearray:
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    return body
+
+
+def parse_object(body: bytearray) -> dict[str, Any]:
     try:
         content = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

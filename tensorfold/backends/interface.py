@@ -36,6 +36,8 @@ class StoredRows(Protocol):
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
         """The rows' bytes, a few rows at a time."""
 
+    def as_float32(self) -> NDArray[np.float32]: ...
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -71,10 +73,10 @@ class Backend(Protocol):
     @property
     def weight_bytes(self) -> int: ...
 
-    def load_matrix(self, stack: Sequence[StoredRows], bias: NDArray[np.float32] | None = None) -> Matrix:
+    def load_matrix(self, stack: Sequence[StoredRows], biases: Sequence[StoredRows] = ()) -> Matrix:
         """One matrix whose outputs are those of `stack`, in order, kept at their stored width."""
 
-    def load_vector(self, values: NDArray[np.float32]) -> Vector: ...
+    def load_vector(self, stack: Sequence[StoredRows]) -> Vector: ...
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int: ...
 

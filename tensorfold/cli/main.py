@@ -1,14 +1,19 @@
 """The tfrank command."""
 
+import os
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from tensorfold.cli.bench import bench
 from tensorfold.cli.launch import launch
+from tensorfold.cli.plan import plan
+from tensorfold.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(launch)
+for command in (launch, plan, verify, bench):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -25,4 +30,5 @@ def tfrank(
 
 
 def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     app(prog_name="tfrank")

@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -34,6 +33,7 @@ class Choice:
     picks: list[Pick] = field(default_factory=list)
     text: str = ""
     finish_reason: FinishReason | None = None
+    last_token_s: float | None = None
 
     def absorb(self, progress: Progress) -> Delta:
         text, picks, reason = "", [], progress.finish_reason
@@ -57,16 +57,29 @@ class Generation:
 
     choices: list[Choice]
     seed: int
-    prompt_tokens: int  # each prompt counts once, however many choices it has
+    choices_per_prompt: int
     arrived_s: float
     deliver: Callable[[Event], None] = lambda event: None  # called by the round loop, so it must not block
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     first_token_s: float | None = None
     last_token_s: float | None = None
 
-    def note_tokens(self) -> None:
-        self.last_token_s = time.monotonic()
-        self.first_token_s = self.first_token_s or self.last_token_s
+    @property
+    def prompt_tokens(self) -> int:
+        """Each prompt counts once, however many choices it has."""
+        return sum(len(choice.prompt) for choice in self.choices[:: self.choices_per_prompt])
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.job.cached_tokens for choice in self.choices[:: self.choices_per_prompt])
+
+    @property
+    def drafted(self) -> int:
+        return sum(choice.job.drafted for choice in self.choices)
+
+    @property
+    def accepted(self) -> int:
+        return sum(choice.job.accepted for choice in self.choices)
 
     @property
     def finished(self) -> bool:

@@ -1,5 +1,6 @@
 """Where other threads leave work for the round loop."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -46,7 +47,7 @@ class Inbox:
     def take_news(self) -> list[tuple[Generation, bool]]:
         """Each arrival (True) and cancellation (False) since the last call, in order."""
         with self._lock:
-            if self._news:
+            with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.wake_fd)
             news, self._news = self._news, []
             return news

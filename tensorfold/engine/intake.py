@@ -1,26 +1,22 @@
 """Checks a request against the model and makes a Generation of it, before any lane is involved."""
 
+import copy
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from tensorfold.backends.sampling import Sampling
+from tensorfold.engine.chat import Chat, template_messages
 from tensorfold.engine.generation import Choice, Generation
 from tensorfold.engine.options import MAX_CHOICES, Options
 from tensorfold.errors import RequestError
 from tensorfold.lanes.job import Job
+from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.text.stream import TextStream
 from tensorfold.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Mapping[str, Any]]
-
 
 Prompt = str | list[int] | Chat
 
@@ -30,6 +26,7 @@ class Intake:
     tokenizer: Tokenizer
     known_tokens: int
     window: int
+    page_rows: int
     end_tokens: frozenset[int]
     defaults: Options
 
@@ -50,18 +47,23 @@ class Intake:
         choices: list[Choice] = []
         for prompt in prompts:
             tokens = self._tokens(prompt, options, reply_room=min(1, max_tokens))
+            keys = PageKeys(self.page_rows, tokens)  # hashed here, and not in a round
             for choice in range(n):
                 job = Job(
                     tokens=list(tokens),
                     max_length=min(self.window, len(tokens) + max_tokens),
                     sampling=msgspec.structs.replace(sampling, choice=choice, prompt_length=len(tokens)),
+                    keys=copy.copy(keys),
                     end_tokens=frozenset() if options.ignore_eos else self.end_tokens,
                     scoring=score_prompt and logprobs is not None,
+                    reads_cache=options.cache_prompt is not False,
+                    drafts=options.draft is not False,
+                    background=options.priority == "background",
                 )
                 # A completion continues its prompt's text. A chat reply is a text of its own.
                 stream = TextStream(self.tokenizer.decode, stops, () if isinstance(prompt, Chat) else tokens)
                 choices.append(Choice(len(choices), job, stream, tokens))
-        return Generation(choices, seed, sum(len(choice.prompt) for choice in choices[::n]), arrived_s)
+        return Generation(choices, seed, n, arrived_s)
 
     def require_known(self, tokens: Sequence[int], field: str) -> None:
         for token in tokens:
@@ -72,16 +74,20 @@ class Intake:
 
     def _tokens(self, prompt: Prompt, options: Options, reply_room: int) -> list[int]:
         if isinstance(prompt, Chat):
-            field, tokens = "messages", self.tokenizer.encode_chat(prompt.messages, options.chat_template_kwargs or {})
+            text = self.tokenizer.render_chat(template_messages(prompt.messages), options.chat_template_kwargs or {})
+            field, tokens = "messages", self.tokenizer.encode_up_to(text, self.window, add_special_tokens=False)
         else:
-            field, tokens = "prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            field, tokens = (
+                "prompt",
+                self.tokenizer.encode_up_to(prompt, self.window) if isinstance(prompt, str) else prompt,
+            )
         if not tokens:
             raise RequestError(f"{field}: There must be at least one token.", field)
         if len(tokens) + reply_room > self.window:
             # Agents look for OpenAI's words and code to know that they should compact their history.
             raise RequestError(
                 f"This model's maximum context length is {self.window} tokens. However, your {field} resulted in "
-                f"{len(tokens)} tokens, which leaves no room for a reply. Please reduce the length of the {field}.",
+                f"at least {len(tokens)} tokens, leaving no room for a reply. Please reduce the length of the {field}.",
                 field,
                 code="context_length_exceeded",
             )

@@ -1,21 +1,24 @@
 """The leader's life: one thread brings the ranks up, runs the rounds, and takes the ranks down."""
 
 import logging
+import os
 import threading
 import time
 from typing import Any
 
 from tensorfold.engine.generation import Generation
 from tensorfold.engine.inbox import Inbox
+from tensorfold.engine.metrics import Metrics
 from tensorfold.engine.rounds import Rounds
 from tensorfold.engine.settings import Settings
 from tensorfold.engine.startup import Serving, bring_up
 from tensorfold.errors import StartError, TensorFoldError, UnavailableError
+from tensorfold.lanes.pages import PagePool
 from tensorfold.ranks.group import RankGroup
 
 log = logging.getLogger(__name__)
 
-STOP_WAIT_S = 5
+STOP_WAIT_S = 2
 
 
 class Leader:
@@ -25,8 +28,10 @@ class Leader:
         self.model_name = settings.name or settings.model
         self.started_at = int(time.time())
         self.inbox = Inbox()
+        self.metrics = Metrics()
         self.failure: str | None = None  # why it ended, unless it was closed
         self.ended = threading.Event()
+        self._pid = os.getpid()
         self._activity = "Starting the ranks"
         self._serving: Serving | None = None
         self._start_is_over = threading.Event()
@@ -41,23 +46,26 @@ class Leader:
 
     def serving(self) -> Serving:
         """Raises UnavailableError, with the reason, unless a request would be served now."""
+        if os.getpid() != self._pid:
+            raise UnavailableError("An Engine serves only the process that made it, and this is a fork.")
         if self._serving is None or self.inbox.closed_because is not None:
             raise UnavailableError(self.inbox.closed_because or f"Not ready yet. {self._activity}.")
         return self._serving
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a fork's exit must leave its parent's ranks alone
         self.inbox.close("The server is stopping.")
         self._group.kill()  # which also ends a step in progress
-        if self._serving is not None:  # a download can't be interrupted, so don't wait on a start
-            self.ended.wait(STOP_WAIT_S)
+        self.ended.wait(STOP_WAIT_S)
 
     def status(self) -> dict[str, Any]:
         serving = self._serving
-        total, free = (serving.scheduler.pool.total, serving.scheduler.pool.free) if serving else (0, 0)
+        pool = serving.lanes.pool if serving else PagePool(0, None)
         return {
             "model": self.model_name,
             "state": "stopped" if self.inbox.closed_because else "ready" if serving else "starting",
-            "max_model_len": serving.plan.window if serving else None,
+            "max_model_len": serving.plan.context if serving else None,
             "ranks": [
                 {
                     "rank": rank,
@@ -72,19 +80,24 @@ class Leader:
                 }
                 for rank, member in enumerate(self._group.members)
             ],
-            "pages": {"total": total, "free": free, "cached": 0, "live": total - free},
+            "pages": {"total": pool.total, "free": pool.free, "cached": pool.cached, "live": pool.live},
             "requests": [_request_status(generation) for generation in self.inbox.in_flight()],
         }
 
     def _announce(self, activity: str) -> None:
-        self._activity = activity
-        log.info("%s", activity)
+        """Also where a start that is no longer wanted unwinds, such as from within a download."""
+        if self.inbox.closed_because is not None:
+            raise UnavailableError(self.inbox.closed_because)
+        if activity != self._activity:
+            self._activity = activity
+            log.info("%s", activity)
 
     def _live(self, settings: Settings) -> None:
         try:
             self._serving = bring_up(settings, self._group, self._announce)
+            self.metrics.watch(self._serving.lanes, settings.parallel)
             self._start_is_over.set()
-            Rounds(self._group, self._serving.scheduler, self.inbox).run()
+            Rounds(self._group, self._serving.schedule, self.inbox, self.metrics).run()
         except Exception as error:
             if self.inbox.closed_because is None:
                 if not isinstance(error, TensorFoldError | OSError):
@@ -102,6 +115,7 @@ def _request_status(generation: Generation) -> dict[str, Any]:
         "id": generation.id,
         "state": "running" if any(choice.job.lane is not None for choice in generation.choices) else "queued",
         "prompt_tokens": generation.prompt_tokens,
+        "cached_tokens": generation.cached_tokens,
         "completion_tokens": generation.completion_tokens,
         "age_s": round(time.monotonic() - generation.arrived_s, 3),
     }

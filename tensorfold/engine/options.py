@@ -1,6 +1,6 @@
 """What a request may ask for, and the range of each field."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -33,6 +33,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     ignore_eos: bool | None = None
+    draft: bool | None = None
+    cache_prompt: bool | None = None
+    priority: Literal["foreground", "background"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def over(self, defaults: "Options") -> "Options":

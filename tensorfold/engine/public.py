@@ -1,17 +1,19 @@
 """tensorfold.Engine: the server without the HTTP."""
 
+import operator
 import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
-from typing import Annotated, Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 
+from tensorfold.engine.chat import Chat, Messages
 from tensorfold.engine.checking import checked
 from tensorfold.engine.generation import Delta, Event, Generation
-from tensorfold.engine.intake import Chat, Prompt
+from tensorfold.engine.intake import Prompt
 from tensorfold.engine.leader import Leader
 from tensorfold.engine.options import LogprobCount, Options
 from tensorfold.engine.settings import DEFAULT_MODEL, Settings
@@ -37,12 +39,19 @@ class Reply(Chunk):
     prompt_logprobs: list[float]  # with `score_prompt`: one for each prompt token but the first
     seed: int
     token_sha256: str
+    # How it was computed, which is no part of what it says.
+    cached_tokens: int = field(compare=False)
+    drafted: int = field(compare=False)
+    accepted: int = field(compare=False)
 
 
 class _Request(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    prompt: str | Annotated[list[int | dict[str, Any]], msgspec.Meta(min_length=1)]
     logprobs: LogprobCount | None = None
     score_prompt: bool = False
+
+
+class _ChatPrompt(msgspec.Struct):
+    messages: Messages
 
 
 class Engine:
@@ -82,6 +91,9 @@ class Engine:
             prompt_logprobs=[pick.logprob for pick in choice.job.prompt_picks if pick.logprob is not None],
             seed=generation.seed,
             token_sha256=generation.token_sha256,
+            cached_tokens=generation.cached_tokens,
+            drafted=generation.drafted,
+            accepted=generation.accepted,
         )
 
     def stream(self, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:
@@ -90,12 +102,12 @@ class Engine:
         return (_chunk(delta) for delta in self._deltas(generation))
 
     def _prepare(self, prompt: PromptLike, options: dict[str, Any]) -> Generation:
-        request = checked({**options, "prompt": prompt}, _Request)
+        request = checked(options, _Request)
         if request.n not in (None, 1):
             raise RequestError("n: Engine gives one reply a call. Call it again with another seed.", "n")
         logprobs = 0 if request.score_prompt and request.logprobs is None else request.logprobs
         intake = self._leader.serving().intake
-        return intake.prepare([_prompt(request.prompt)], request, logprobs=logprobs, score_prompt=request.score_prompt)
+        return intake.prepare([_prompt(prompt)], request, logprobs=logprobs, score_prompt=request.score_prompt)
 
     def _deltas(self, generation: Generation) -> Iterator[Delta]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -111,12 +123,15 @@ class Engine:
             self._leader.inbox.cancel(generation)
 
 
-def _prompt(given: str | list[Any]) -> Prompt:
-    if isinstance(given, str) or all(isinstance(item, int) for item in given):
+def _prompt(given: PromptLike) -> Prompt:
+    if isinstance(given, str):
         return given
-    if all(isinstance(item, dict) for item in given):
-        return Chat(given)
-    raise RequestError("prompt: It mixes token ids and messages.", "prompt")
+    if isinstance(given, Sequence) and any(isinstance(item, Mapping) for item in given):
+        return Chat(checked({"messages": given}, _ChatPrompt).messages)
+    try:
+        return [operator.index(token) for token in cast(Sequence[int], given)]  # NumPy's integers too
+    except TypeError:
+        raise RequestError("prompt: It must be text, token ids or a list of messages.", "prompt") from None
 
 
 def _chunk(delta: Delta) -> Chunk:

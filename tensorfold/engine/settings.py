@@ -13,9 +13,9 @@ from tensorfold.errors import RequestError, SettingsError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LANES = 8
+DEFAULT_PROMPT_SHARE = 0.8
 
 _Positive = Annotated[int, Meta(ge=1)]
-_StepRows = Annotated[int, Meta(ge=1, le=16384)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -38,8 +38,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     context: Annotated[int, Meta(ge=2)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=1024)] = DEFAULT_LANES
     memory_gib: Annotated[float, Meta(gt=0, le=1e6)] | None = None
-    chunk: _StepRows | None = None
-    chunk_solo: _StepRows | None = None
+    chunk: Annotated[int, Meta(ge=1, le=16384)] | None = None
+    chunk_solo: Annotated[int, Meta(ge=0, le=32768)] | None = None  # 0 turns solo passes off
+    prompt_share: Annotated[float, Meta(ge=0.01, le=1)] = DEFAULT_PROMPT_SHARE
+    prompt_cache_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    drafter: Annotated[str, Meta(min_length=1)] | None = None
+    no_drafts: bool = False
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "Settings":
@@ -63,7 +67,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise SettingsError(
                 f"--shares has {len(settings.shares)} numbers and --tp is {settings.tp}. Give one a rank."
             )
+        if settings.drafter is not None and settings.no_drafts:
+            raise SettingsError("--drafter and --no-drafts contradict each other. Leave one out.")
+        if settings.chunk_solo and settings.chunk_solo < (settings.chunk or 0):
+            raise SettingsError("--chunk-solo is less than --chunk. Raise it, or give 0 to turn solo passes off.")
         return settings
+
+    @property
+    def asked_cache_bytes(self) -> int | None:
+        return None if self.prompt_cache_gib is None else int(self.prompt_cache_gib * 2**30)
 
     @property
     def rank_shares(self) -> tuple[float, ...]:

@@ -1,132 +1,125 @@
 """From settings and newly started ranks to a model that is ready to serve."""
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensorfold.backends.cpu.backend import PAGE_ROWS
 from tensorfold.backends.cpu.memory import available_bytes
-from tensorfold.backends.sampling import Sampling
 from tensorfold.engine.checking import checked
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import Options
 from tensorfold.engine.settings import Settings
+from tensorfold.engine.sizing import plan_for
+from tensorfold.engine.warm_up import time_steps
 from tensorfold.errors import RequestError, StartError
-from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
-from tensorfold.lanes.scheduler import Scheduler
+from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.drafts.model import DraftModel
+from tensorfold.lanes.drafts.source import DraftSource
+from tensorfold.lanes.fill import FillRules
+from tensorfold.lanes.memory_plan import MemoryPlan
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.stepper import Stepper
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
+from tensorfold.models.files import read_text
+from tensorfold.models.footprint import footprints
 from tensorfold.models.generation_config import read_generation_config
 from tensorfold.models.hub import find_model
+from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.group import RankGroup
-from tensorfold.ranks.step import Capacity, Opening, Part
+from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 from tensorfold.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-RESERVED_SHARE = 0.2  # of free memory, for step buffers, the leader and the rest of the host
-CHUNK_TARGET_S = 0.25  # about what a prompt's chunk adds to the gap between a stream's tokens
+CHUNK_TARGET_S = 0.125  # at the start of a prompt; deep into a long one, attention adds as much again
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 16, 256
-WARM_UP_ROWS = 48
 
 
 @dataclass(frozen=True)
 class Serving:
     intake: Intake
-    scheduler: Scheduler
     plan: MemoryPlan
+    lanes: Lanes
+    schedule: Callable[[Stepper], Scheduler]
 
 
 def bring_up(settings: Settings, group: RankGroup, announce: Callable[[str], None]) -> Serving:
-    announce(f"Reading {settings.model}")
-    folder = find_model(settings.model, settings.revision, vet=read_spec)
-    spec = read_spec(folder)
-    generation_config = read_generation_config(folder)
-    try:
-        defaults = settings.request_defaults.over(checked(generation_config.request_defaults, Options))
-    except RequestError as error:
-        raise StartError(f"The checkpoint's generation config is out of range. {error}") from None
-    if (settings.context or 0) > spec.window:
-        raise StartError(
-            f"--context is {settings.context:,}, past the model's window of {spec.window:,} tokens. Lower it."
-        )
-    tokenizer = Tokenizer(folder, Path(settings.chat_template).expanduser() if settings.chat_template else None)
+    template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    models = [_find(settings.model, settings.revision, announce)]
+    folder, spec = Path(models[TARGET].folder), models[TARGET].spec
+    tokenizer = Tokenizer(folder, template)
     known_tokens = min(tokenizer.known_tokens, spec.vocab_size)
-    _require_weights_fit(folder)
+    defaults, end_tokens = _request_defaults(settings, folder, tokenizer)
+    if settings.drafter is not None:
+        models.append(_find(settings.drafter, None, announce))
+        drafter = models[DRAFTER]
+        if drafter.spec.vocab_size < known_tokens or Tokenizer(Path(drafter.folder)).vocabulary != tokenizer.vocabulary:
+            raise StartError(
+                f"--drafter {settings.drafter} has other tokens than the model. Choose one with the same tokenizer."
+            )
 
-    most_chunk_rows = settings.chunk or MAX_CHUNK_ROWS
-    step_rows = max(most_chunk_rows + settings.parallel, settings.chunk_solo or 2 * most_chunk_rows)
-    capacity = Capacity(settings.parallel, step_rows, PAGE_ROWS, settings.context or spec.window)
-    group.join(folder, spec, settings.rank_shares, capacity, known_tokens, settings.threads)
+    ranks = footprints(
+        [(model.spec, Checkpoint.in_folder(Path(model.folder))) for model in models], settings.rank_shares
+    )
+    plan = plan_for(settings, spec.window, ranks, available_bytes(), one_host=True)
+    if plan.context < (settings.context or spec.window):
+        log.warning(
+            "The window is cut from %d to %d tokens, which is all that memory holds.", spec.window, plan.context
+        )
+    if warning := plan.warning():
+        log.warning("%s", warning)
+
+    most_rows = _fill_rules(settings, MAX_CHUNK_ROWS)
+    capacity = Capacity(settings.parallel, most_rows.chunk_rows, most_rows.solo_rows, PAGE_ROWS, plan.context)
+    pool = PagePool(plan.pages, plan.cache_pages)
+    group.join(models, settings.rank_shares, capacity, pool.total, known_tokens, settings.threads)
     announce("Loading weights")
     group.load()
-    for member in group.members:
-        threads = f"{member.threads} {'thread' if member.threads == 1 else 'threads'}"
-        log.info(
-            "%s holds %.0f MiB of weights (%s, %s)",
-            member.process.name,
-            member.weight_bytes / 2**20,
-            member.kernels,
-            threads,
+
+    pace = time_steps(group, TARGET, capacity, lambda steps: announce(f"Warming up: {steps}"))
+    row_s = pace.prompt.seconds(MAX_CHUNK_ROWS) / MAX_CHUNK_ROWS
+    rules = _fill_rules(settings, max(MIN_CHUNK_ROWS, min(MAX_CHUNK_ROWS, int(CHUNK_TARGET_S / row_s))))
+    log.info("Prompts run at about %.0f tokens a second, in chunks of %d", 1 / row_s, rules.chunk_rows)
+    drafter_pace: Pace | None = None
+    if settings.drafter is not None:
+        drafter_pace = time_steps(
+            group, DRAFTER, capacity, lambda steps: announce(f"Warming up: the drafter's {steps}")
         )
+    lanes = Lanes(capacity, pool)
 
-    plan = _plan(settings, group, capacity)
-    group.allocate(plan.pages)
-    row_s = _warm_up(group, capacity, min(WARM_UP_ROWS, plan.window, step_rows), announce)
-    chunk_rows = settings.chunk or max(MIN_CHUNK_ROWS, min(MAX_CHUNK_ROWS, int(CHUNK_TARGET_S / row_s)))
-    log.info("Prompts run at about %.0f tokens a second, in chunks of %d", 1 / row_s, chunk_rows)
+    def schedule(stepper: Stepper) -> Scheduler:
+        sources: list[DraftSource] = [] if settings.no_drafts else [Copies()]
+        if drafter_pace is not None:
+            sources.append(DraftModel(stepper, drafter_pace.prompt, pool, PAGE_ROWS, rules.chunk_rows))
+        return Scheduler(lanes, stepper, rules, pace, sources)
 
-    end_tokens = generation_config.end_tokens | ({tokenizer.end_token} if tokenizer.end_token is not None else set())
     return Serving(
-        Intake(tokenizer, known_tokens, plan.window, end_tokens, defaults),
-        Scheduler(capacity, plan.pages, chunk_rows, settings.chunk_solo or 2 * chunk_rows),
-        plan,
+        Intake(tokenizer, known_tokens, plan.context, PAGE_ROWS, end_tokens, defaults), plan, lanes, schedule
     )
 
 
-def _require_weights_fit(folder: Path) -> None:
-    weight_bytes, free_bytes = sum(path.stat().st_size for path in Checkpoint(folder).files), available_bytes()
-    if weight_bytes > free_bytes:
-        raise StartError(
-            f"The weights take {weight_bytes / GIB:.1f} GiB and this host has {free_bytes / GIB:.1f} GiB free. "
-            "Free some memory or choose a smaller model."
-        )
+def _find(model: str, revision: str | None, announce: Callable[[str], None]) -> ModelFiles:
+    announce(f"Reading {model}")
+    folder = find_model(model, revision, lambda folder: (read_spec(folder), read_generation_config(folder)), announce)
+    return ModelFiles(str(folder), read_spec(folder))
 
 
-def _plan(settings: Settings, group: RankGroup, capacity: Capacity) -> MemoryPlan:
-    page_bytes = [member.page_bytes for member in group.members]
-    if settings.memory_gib is not None:
-        room_bytes = int(settings.memory_gib * GIB)
-    else:  # the ranks share one host, each in proportion to the size of its pages
-        room_bytes = int(available_bytes() * (1 - RESERVED_SHARE) * max(page_bytes) / sum(page_bytes))
-    plan = plan_memory(
-        room_bytes,
-        max(page_bytes),
-        capacity.page_rows,
-        capacity.window,
-        capacity.lanes,
-        may_cut_window=settings.context is None,
-    )
-    if plan.window < capacity.window:
-        log.warning(
-            "The window is cut from %d to %d tokens, which is all that memory holds", capacity.window, plan.window
-        )
-    return plan
+def _request_defaults(settings: Settings, folder: Path, tokenizer: Tokenizer) -> tuple[Options, frozenset[int]]:
+    """The options that requests start from, and the tokens that end a reply."""
+    config = read_generation_config(folder)
+    try:
+        defaults = settings.request_defaults.over(checked(config.request_defaults, Options))
+    except RequestError as error:
+        raise StartError(f"The checkpoint's generation config is out of range. {error}") from None
+    return defaults, config.end_tokens | ({tokenizer.end_token} if tokenizer.end_token is not None else set())
 
 
-def _warm_up(group: RankGroup, capacity: Capacity, prompt_rows: int, announce: Callable[[str], None]) -> float:
-    """Runs each kind of step, and returns the seconds that a prompt row takes."""
-
-    def time_step(rows: int) -> float:
-        pages = list(range(capacity.pages_for(rows)))
-        started_s = time.monotonic()
-        group.start_step([Part(0, 0, [0] * rows, pages, Opening(Sampling(logprobs=0)), drawn_rows=1)])
-        group.finish_step()
-        return time.monotonic() - started_s
-
-    announce("Warming up: a decode step")
-    time_step(1)
-    announce("Warming up: a prompt step")
-    return min(time_step(prompt_rows) for _ in range(2)) / prompt_rows
+def _fill_rules(settings: Settings, default_chunk_rows: int) -> FillRules:
+    chunk_rows = settings.chunk or min(default_chunk_rows, settings.chunk_solo or default_chunk_rows)
+    solo_rows = 2 * chunk_rows if settings.chunk_solo is None else settings.chunk_solo or chunk_rows
+    return FillRules(chunk_rows, solo_rows, settings.prompt_share)

@@ -4,34 +4,84 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.lanes.prompt_cache import PageKeys
+from tensorfold.ranks.step import Opening, Part
 
 FinishReason = Literal["stop", "length", "error"]
 
 
+@dataclass
+class Track:
+    """How far one model has come with a job, and what the ranks have been told."""
+
+    computed: int = 0  # rows whose keys and values are in the job's pages
+    pages_sent: int = 0
+
+    @property
+    def begun(self) -> bool:
+        return self.pages_sent > 0
+
+
 @dataclass(eq=False)
 class Job:
-    """There is no prompt phase and no decode phase: `computed` just chases `len(tokens)`."""
+    """There is no prompt phase and no decode phase: `target.computed` just chases `len(tokens)`."""
 
     tokens: list[int]  # the prompt, then the reply so far
     max_length: int
     sampling: Sampling
+    keys: PageKeys  # of the whole pages in `tokens`
     end_tokens: frozenset[int] = frozenset()
-    scoring: bool = False  # the prompt's logprobs are still to come
+    scoring: bool = False  # the prompt's logprobs are still to come, so it can't skip a row
+    reads_cache: bool = True
+    drafts: bool = True
+    background: bool = False
 
+    # Its place in line.
+    arrival: int = 0
+    overtaken: int = 0  # by later arrivals, while it waited for pages
+    passed_over: int = 0  # by other prompts, since it last had rows
+    yields: int = 0
+    lent_s: float = 0.0  # of its prompt's time, to replies that were nearly finished
+
+    # What it holds while it has a lane.
     lane: int | None = None
-    computed: int = 0  # rows whose keys and values are in `pages`
     pages: list[int] = field(default_factory=list)
-    pages_sent: int = 0  # those that the ranks know of
+    shared_pages: int = 0  # how many of its first pages come from the cache or from another lane
+    target: Track = field(default_factory=Track)
+    drafter: Track = field(default_factory=Track)
+
+    # What it has to show.
     prompt_picks: list[Pick] = field(default_factory=list)
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def rows_left(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.target.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.rows_left == 1 and len(self.tokens) < self.max_length
+
+    def next_part(
+        self,
+        track: Track,
+        tokens: list[int],
+        sampling: Sampling,
+        drawn_rows: int,
+        scored_tokens: list[int] | None = None,
+    ) -> Part:
+        """The part that runs `tokens` next on `track`, with whatever the ranks haven't yet been told."""
+        assert self.lane is not None
+        opening = None if track.begun else Opening(sampling, self.tokens[: track.computed])
+        new_pages, track.pages_sent = self.pages[track.pages_sent :], len(self.pages)
+        return Part(self.lane, track.computed, tokens, new_pages, opening, scored_tokens or [], drawn_rows)
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a step added to a job's reply."""
+    """What a round added to a job's reply."""
 
     job: Job
     picks: list[Pick]

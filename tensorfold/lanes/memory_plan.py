@@ -1,36 +1,81 @@
-"""Sizes the pool of pages, and the window that it can serve."""
+"""Splits a rank's room between lanes' pages and the prompt cache."""
 
 from dataclasses import dataclass
 
 from tensorfold.errors import StartError
+from tensorfold.ranks.step import VERIFY_ROWS
 
 GIB = 2**30
+MAX_DEFAULT_CACHE_BYTES = 16 * GIB
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    pages: int
+    context: int  # the window in tokens
     page_rows: int
-    page_bytes: int  # on the rank whose pages are largest
-    window: int
+    page_bytes: int
+    pages: int  # for lanes
+    windows: int
+    cache_bytes: int | None  # what the cache is guaranteed; None if it is off
+    taken_bytes: int  # how much larger that would be with one window only
+
+    @property
+    def cache_pages(self) -> int | None:
+        return None if self.cache_bytes is None else self.cache_bytes // self.page_bytes
 
     def describe(self) -> str:
-        windows = self.pages // -(-self.window // self.page_rows)
+        windows = f"{self.windows} {'window' if self.windows == 1 else 'windows'} of {self.context:,} tokens"
+        cache = "off" if self.cache_bytes is None else f"{self.cache_bytes / GIB:.2f} GiB"
+        pages = f"{self.pages:,} pages ({self.pages * self.page_bytes / GIB:.2f} GiB a rank)"
+        return f"{pages} hold {windows} | prompt cache {cache}"
+
+    def warning(self) -> str | None:
+        if not self.taken_bytes or (self.cache_pages or 0) * self.page_rows >= self.context:
+            return None
         return (
-            f"{self.pages:,} pages of {self.page_rows} tokens ({self.pages * self.page_bytes / GIB:.2f} GiB a rank) "
-            f"hold {windows} {'window' if windows == 1 else 'windows'} of {self.window:,} tokens"
+            f"The prompt cache is guaranteed only {(self.cache_bytes or 0) / GIB:.2f} GiB, too little for one whole "
+            f"conversation, because extra windows took {self.taken_bytes / GIB:.2f} GiB. "
+            "--prompt-cache-gib N puts N GiB before them."
         )
 
 
 def plan_memory(
-    room_bytes: int, page_bytes: int, page_rows: int, window: int, lanes: int, *, may_cut_window: bool
+    room_bytes: int,
+    *,
+    context: int,
+    lanes: int,
+    page_rows: int,
+    page_bytes: int,
+    lane_fixed_bytes: int = 0,
+    asked_cache_bytes: int | None = None,
+    may_cut_context: bool = False,
 ) -> MemoryPlan:
-    window_pages = -(-window // page_rows)
-    pages = min(room_bytes // page_bytes, lanes * window_pages)
-    if pages < (1 if may_cut_window else window_pages):
+    """`room_bytes` is what is left after weights, buffers, a reserve and the first lane's fixed part."""
+    room_bytes = max(0, room_bytes - (lanes - 1) * lane_fixed_bytes)
+    most_context = room_bytes // page_bytes * page_rows - VERIFY_ROWS
+    if may_cut_context and most_context >= 2:
+        context = min(context, most_context)
+    window_pages = -(-(context + VERIFY_ROWS) // page_rows)
+    window_bytes = window_pages * page_bytes
+    if context > most_context:
         raise StartError(
-            f"A window of {window:,} tokens needs {window_pages * page_bytes / GIB:.3g} GiB a rank, and there is "
-            f"room for {room_bytes / GIB:.3g} GiB ({pages * page_rows:,} tokens). "
-            "Lower --context or raise --memory-gib."
+            f"A window of {context:,} tokens needs {window_bytes / GIB:.3g} GiB a rank, and there is room for "
+            f"{room_bytes / GIB:.3g} GiB ({max(0, most_context):,} tokens). Lower --context or raise --memory-gib."
         )
-    return MemoryPlan(pages, page_rows, page_bytes, min(window, pages * page_rows))
+
+    if asked_cache_bytes is None:
+        pages = min(lanes, room_bytes // window_bytes) * window_pages
+        cache_bytes = min(MAX_DEFAULT_CACHE_BYTES, room_bytes - pages * page_bytes)
+        taken_bytes = min(MAX_DEFAULT_CACHE_BYTES, room_bytes - window_bytes) - cache_bytes
+    else:
+        cache_bytes = min(asked_cache_bytes, max(0, room_bytes - window_bytes - (lanes - 1) * page_bytes))
+        pages, taken_bytes = min(lanes * window_pages, (room_bytes - cache_bytes) // page_bytes), 0
+    return MemoryPlan(
+        context,
+        page_rows,
+        page_bytes,
+        pages,
+        pages // window_pages,
+        None if asked_cache_bytes == 0 else cache_bytes,
+        taken_bytes,
+    )

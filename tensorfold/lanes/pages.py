@@ -1,18 +1,82 @@
-"""The pool of KV pages. A page has the same number on every rank."""
+"""The pool of KV pages, which lanes and the prompt cache share. A page has one number on all ranks."""
+
+from collections import OrderedDict
+
+from tensorfold.lanes.prompt_cache import PageKey, PromptCache
 
 
 class PagePool:
-    def __init__(self, total: int) -> None:
-        self.total = total
-        # A stack, so that the same few pages are reused and the rest are never touched.
-        self._free = list(reversed(range(total)))
+    """A page is live (lanes hold it), cached (only the cache knows it) or free.
+
+    Lanes may hold `lane_pages` between them. The cache is guaranteed `cache_pages` more, and also
+    keeps any page that no lane needs just now. None turns it off.
+    """
+
+    def __init__(self, lane_pages: int, cache_pages: int | None) -> None:
+        self.total = lane_pages + (cache_pages or 0)
+        self.caching = cache_pages is not None
+        self.cache = PromptCache()
+        self.drafter_has: set[int] = set()  # whole pages that also hold the draft model's rows
+        self._lane_pages = lane_pages
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached pages, the next to be evicted first
+        self._returned: list[int] = []  # reused before untouched ones, which cost no memory yet
+        self._touched = 0
+
+    @property
+    def live(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.total - self._touched + len(self._returned)
 
-    def take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+    @property
+    def available(self) -> int:
+        """How many more pages lanes may hold."""
+        return self._lane_pages - self.live
 
-    def give_back(self, pages: list[int]) -> None:
-        self._free += reversed(pages)
+    def is_live(self, page: int) -> bool:
+        return page in self._holders
+
+    def take(self) -> int:
+        assert self.available > 0
+        if self._returned:
+            page = self._returned.pop()
+        elif self._touched < self.total:
+            page, self._touched = self._touched, self._touched + 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self.cache.forget(page)
+        self.drafter_has.discard(page)
+        self._holders[page] = 1
+        return page
+
+    def share(self, page: int) -> None:
+        """Holds a page that was found in the cache."""
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+
+    def publish(self, key: PageKey, page: int) -> None:
+        """Offers the cache a held page whose rows are all computed and final."""
+        if self.caching and (kept := self.cache.offer(key, page)) in self._idle:
+            self._idle.move_to_end(kept)
+
+    def give_back(self, pages: list[int], final_keys: list[PageKey]) -> None:
+        """Releases a lane's pages, the last first, so that tails are evicted before their prefixes."""
+        for index in reversed(range(len(pages))):
+            page = pages[index]
+            if index < len(final_keys):
+                self.publish(final_keys[index], page)  # again, in case a twin that came first has gone
+            self._holders[page] -= 1
+            if self._holders[page] > 0:
+                continue
+            del self._holders[page]
+            if page in self.cache:
+                self._idle[page] = None
+            else:
+                self._returned.append(page)

@@ -1,107 +1,119 @@
-"""Continuous batching: each step has a row for every decoding lane, and a chunk of prompt rows."""
+"""A round: one step with a row for every stream, and either prompt rows or drafts beside them."""
 
-from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from tensorfold.backends.sampling import NO_TOKEN, Pick
+from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.drafts.depth import DepthRule
+from tensorfold.lanes.drafts.source import DraftSource
+from tensorfold.lanes.fill import Filler, FillRules
 from tensorfold.lanes.job import FinishReason, Job, Progress
-from tensorfold.lanes.pages import PagePool
-from tensorfold.ranks.step import Capacity, Opening, Part
+from tensorfold.lanes.stepper import Stepper
+from tensorfold.ranks.step import TARGET, Part
+
+
+@dataclass(frozen=True)
+class Pace:
+    prompt: StepCosts  # few of a prompt's rows reach the output head
+    decode: StepCosts  # every row does
 
 
 class Scheduler:
-    """Call `plan`, run its parts, and give their picks to `commit`. Add and cancel between steps."""
+    """Add and remove jobs through `lanes`, between rounds."""
 
-    def __init__(self, capacity: Capacity, pages: int, chunk_rows: int, solo_rows: int) -> None:
-        self.pool = PagePool(pages)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # in order of admission
-        self._capacity, self._chunk_rows, self._solo_rows = capacity, chunk_rows, solo_rows
-        self._planned: list[tuple[Job, Part]] = []
+    def __init__(
+        self, lanes: Lanes, stepper: Stepper, rules: FillRules, pace: Pace, sources: Sequence[DraftSource]
+    ) -> None:
+        self.lanes = lanes
+        self._stepper, self._pace, self._sources = stepper, pace, sources
+        self._filler = Filler(rules, pace.prompt, pace.decode)
+        self._depth_rule = DepthRule(sources, pace.decode)
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
+    @property
+    def has_work(self) -> bool:
+        return bool(self.lanes.running or self.lanes.waiting)
 
-    def cancel(self, job: Job) -> None:
-        if job.lane is not None:
-            self._release(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
+    def run_round(self) -> list[Progress]:
+        started_s = self._stepper.clock_s()
+        streams, prompt_rows = self._plan()
+        drafts = {} if prompt_rows else self._draft(streams)
+        parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else []) for job in streams}
+        parts |= {job: self._part(job, rows, []) for job, rows in prompt_rows.items()}
+        if not parts:
+            return []  # every lane that was chosen had to yield
+        outcome = self._stepper.run(
+            TARGET, list(parts.values()), self._pace.prompt if prompt_rows else self._pace.decode
+        )
 
-    def plan(self) -> list[Part]:
-        """The next step's parts: none if there is no work."""
-        for job in list(self.running):
-            self._grow(job)
-        self._admit()
-        self._planned = [(job, self._part(job, 1)) for job in self.running if job.rows_left == 1]
-        prompt_rows = self._chunk_rows if self._planned else self._solo_rows
-        for job in self.running:
-            if job.rows_left > 1 and prompt_rows > 0:
-                rows = min(job.rows_left, prompt_rows)
-                self._planned.append((job, self._part(job, rows)))
-                prompt_rows -= rows
-        return [part for _, part in self._planned]
-
-    def commit(self, picks: list[Pick]) -> list[Progress]:
-        unread, progress = iter(picks), []
-        for job, part in self._planned:
-            job.computed = part.end
+        unread, progress = iter(outcome.picks), []
+        for job, part in parts.items():
+            scores, draws = list(islice(unread, len(part.scored_tokens))), list(islice(unread, part.drawn_rows))
+            if part.lane in outcome.unrestored_lanes:
+                self.lanes.forfeit(job)
+                continue
             if job.scoring:
-                job.prompt_picks[part.position :] = islice(unread, len(part.scored_tokens))
-                job.scoring = job.rows_left > 0
-            if job.rows_left == 0:
-                progress.append(self._extend(job, list(islice(unread, part.drawn_rows))))
+                job.prompt_picks[part.position :] = scores
+                job.scoring = part.end < len(job.tokens)
+            if part.end < len(job.tokens):
+                self.lanes.advance(job, part.end)
+            else:
+                progress.append(self._extend(job, part, draws, drafts[job][0] if job in drafts else None))
+
+        if following := {job: rows for job, rows in prompt_rows.items() if job.drafts and job.lane is not None}:
+            for source in self._sources:
+                source.follow(following)
+        self._filler.spent(self._stepper.clock_s() - started_s, had_streams=bool(streams))
         return progress
 
-    def _missing_pages(self, job: Job) -> int:
-        return self._capacity.pages_for(len(job.tokens)) - len(job.pages)
-
-    def _grow(self, job: Job) -> None:
-        """When pages run out the newest lane yields, so the oldest always completes."""
-        while job.lane is not None and self._missing_pages(job) > self.pool.free:
-            newest = self.running[-1]
-            self._release(newest)
-            self.waiting.appendleft(newest)
-        if job.lane is not None:
-            job.pages += self.pool.take(self._missing_pages(job))
-
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._capacity.lanes:
-            # Leave each running lane a page to grow into, or the newcomer would soon yield again.
-            if self._missing_pages(self.waiting[0]) + len(self.running) > self.pool.free:
-                return
-            job = self.waiting.popleft()
-            job.lane = min(set(range(self._capacity.lanes)) - {other.lane for other in self.running})
-            job.pages = self.pool.take(self._missing_pages(job))
-            self.running.append(job)
-
-    def _part(self, job: Job, rows: int) -> Part:
-        assert job.lane is not None
-        end = job.computed + rows
-        part = Part(
-            lane=job.lane,
-            position=job.computed,
-            tokens=job.tokens[job.computed : end],
-            new_pages=job.pages[job.pages_sent :],
-            opening=Opening(job.sampling) if job.pages_sent == 0 else None,
-            scored_tokens=job.tokens[job.computed + 1 : end + 1] if job.scoring else [],
-            drawn_rows=int(end == len(job.tokens) < job.max_length),
+    def _plan(self) -> tuple[list[Job], dict[Job, int]]:
+        """The lanes that decode and the prompts that fill, all with the pages that they need."""
+        self.lanes.admit()
+        ready = [job for job in self.lanes.running if not self.lanes.is_following(job)]
+        streams = [job for job in ready if job.decoding]
+        prompt_rows = self._filler.choose([job for job in ready if not job.decoding], streams)
+        for job, rows in (dict.fromkeys(streams, 1) | prompt_rows).items():
+            self.lanes.grow(job, job.target.computed + rows)
+        return (
+            [job for job in streams if job.lane is not None],
+            {job: rows for job, rows in prompt_rows.items() if job.lane is not None},
         )
-        job.pages_sent = len(job.pages)
-        return part
 
-    def _extend(self, job: Job, picks: list[Pick]) -> Progress:
+    def _draft(self, streams: list[Job]) -> dict[Job, tuple[DraftSource, list[int]]]:
+        depths: dict[DraftSource, dict[Job, int]] = {}
+        for job, (source, wanted) in (self._depth_rule.choose(streams) if streams else {}).items():
+            # Drafts take only spare pages: no lane yields for a guess.
+            if depth := self.lanes.grow_if_possible(job, len(job.tokens) + wanted) - len(job.tokens):
+                depths.setdefault(source, {})[job] = depth
+        return {job: (source, tokens) for source in depths for job, tokens in source.draft(depths[source]).items()}
+
+    def _part(self, job: Job, rows: int, drafts: list[int]) -> Part:
+        start, end = job.target.computed, job.target.computed + rows
+        drawn_rows = 1 + len(drafts) if end == len(job.tokens) < job.max_length else 0
+        scored_tokens = job.tokens[start + 1 : end + 1] if job.scoring else None
+        return job.next_part(job.target, job.tokens[start:end] + drafts, job.sampling, drawn_rows, scored_tokens)
+
+    def _extend(self, job: Job, part: Part, draws: list[Pick], source: DraftSource | None) -> Progress:
+        """Keeps draws up to the first that differs from its draft, or that ends the reply."""
+        drafts = part.tokens[job.rows_left :]
+        kept: list[Pick] = []
         reason: FinishReason | None = None
-        for pick in picks:
-            job.tokens.append(pick.token)
+        for pick in draws:
+            kept.append(pick)
             reason = "error" if pick.token == NO_TOKEN else "stop" if pick.token in job.end_tokens else None
+            if reason or drafts[len(kept) - 1 : len(kept)] != [pick.token]:
+                break
+        job.tokens += [pick.token for pick in kept]
+        self.lanes.advance(job, len(job.tokens) - bool(kept))  # the newest token's own row is still to run
+        job.drafter.computed = min(job.drafter.computed, job.target.computed)
+        if source is not None:
+            job.drafted, job.accepted = job.drafted + len(drafts), job.accepted + len(kept) - 1
+            self._depth_rule.learn(job, source, len(drafts), len(kept) - 1)
+
         if reason is None and len(job.tokens) >= job.max_length:
             reason = "length"
         if reason is not None:
-            self._release(job)
-        return Progress(job, picks, reason)
-
-    def _release(self, job: Job) -> None:
-        self.running.remove(job)
-        self.pool.give_back(job.pages)
-        job.lane, job.pages, job.pages_sent, job.computed = None, [], 0, 0
+            self.lanes.remove(job)
+        return Progress(job, kept, reason)

@@ -5,7 +5,7 @@ its own rows, so this reads the headers and then the ranges that it is asked for
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -31,7 +31,7 @@ class _HeaderEntry(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Tensor:
+class StoredTensor:
     path: Path
     offset_bytes: int
     dtype: str
@@ -76,15 +76,18 @@ def weight_file_names(folder: Path) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.files = [folder / name for name in weight_file_names(folder)]
-        self._tensors: dict[str, _Tensor] = {}
-        for path in self.files:
-            tensors = _read_header(path)
+    def __init__(self, tensors_by_file: Mapping[Path, Mapping[str, StoredTensor]]) -> None:
+        self.files = list(tensors_by_file)
+        self._tensors: dict[str, StoredTensor] = {}
+        for path, tensors in tensors_by_file.items():
             if repeated := tensors.keys() & self._tensors.keys():
                 raise StartError(f"{min(repeated)} is in {path.name} and in another of the checkpoint's files.")
             self._tensors.update(tensors)
         self.unused_names = set(self._tensors)
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Checkpoint":
+        return cls({folder / name: _read_header(folder / name) for name in weight_file_names(folder)})
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -109,7 +112,7 @@ class Checkpoint:
         return TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns))
 
 
-def _read_header(path: Path) -> dict[str, _Tensor]:
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
@@ -126,7 +129,7 @@ def _read_header(path: Path) -> dict[str, _Tensor]:
                 raise ValueError(f"{name} runs past its end")
             if entry.dtype in ELEMENT_BYTES and end - start != math.prod(entry.shape) * ELEMENT_BYTES[entry.dtype]:
                 raise ValueError(f"the size of {name} doesn't match its shape")
-            tensors[name] = _Tensor(path, start, entry.dtype, entry.shape)
+            tensors[name] = StoredTensor(path, start, entry.dtype, entry.shape)
     except OSError as error:
         raise StartError(f"Can't read {path}: {error.strerror}. TensorFold needs safetensors weights.") from error
     except (ValueError, msgspec.DecodeError) as error:

@@ -44,8 +44,11 @@ def read_spec(folder: Path) -> ModelSpec:
     try:
         # Its config classes know the defaults, and the spellings of older releases.
         config = AutoConfig.for_model(**raw)
+        config.standardize_rope_params()  # again: only now does it see a top-level original window
         sizes = {field: getattr(config, key) for field, key in _SIZES.items()}
         _check_sizes(sizes)
+        if not config.rms_norm_eps >= 0:
+            raise ValueError("rms_norm_eps must not be negative")
         rope, sizes["window"] = read_rope(config.rope_parameters, config.head_dim, sizes["window"])
     except StartError:
         raise
@@ -68,7 +71,8 @@ def _refuse_what_we_do_not_compute(raw: dict[str, Any]) -> None:
         raise StartError(
             f"config.json has model_type {raw.get('model_type')!r}. TensorFold serves: {', '.join(FAMILIES)}."
         )
-    for key, computed in {**_COMPUTED_VALUES, "architectures": ([], [family.architecture])}.items():
+    architectures = [], *([name] for name in family.architectures)
+    for key, computed in {**_COMPUTED_VALUES, "architectures": architectures}.items():
         if raw.get(key) is not None and raw[key] not in computed:
             raise StartError(
                 f"config.json asks for {key} = {str(raw[key])[:80]}, which TensorFold does not compute. "

@@ -29,11 +29,11 @@ class Model(Protocol):
 
 
 class Family(NamedTuple):
-    architecture: str
+    architectures: tuple[str, ...]
     load: Callable[[Shard], Model]
 
 
-FAMILIES = {"llama": Family("LlamaForCausalLM", Llama)}  # by config.json's model_type
+FAMILIES = {"llama": Family(("LlamaForCausalLM", "LLaMAForCausalLM"), Llama)}  # by config.json's model_type
 
 _RECOMPUTED_SUFFIX = "rotary_emb.inv_freq"  # saved by older tools, and ignored by transformers too
 

@@ -1,17 +1,16 @@
 """Finds the folder that `--model` names, downloading it from the Hugging Face Hub if need be."""
 
 import contextlib
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
 
 from tensorfold.errors import StartError
-from tensorfold.models.checkpoint import INDEX_FILE, weight_file_names
-
-log = logging.getLogger(__name__)
+from tensorfold.models.checkpoint import INDEX_FILE, Checkpoint, StoredTensor, weight_file_names
 
 _SMALL_FILES = [
     "config.json",
@@ -26,27 +25,65 @@ _SMALL_FILES = [
 ]
 
 
-def find_model(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
-    """A whole copy in the hub's cache is used as it is, without asking the network.
+def find_model(
+    model: str, revision: str | None, vet: Callable[[Path], object], announce: Callable[[str], None]
+) -> Path:
+    """`vet` sees a new model's small files, so that it can refuse before the weights download."""
+    folder = _local_copy(model, revision)
+    if folder is None:
+        announce(f"Downloading {model}")
+        folder = _download(model, revision, _SMALL_FILES)
+        vet(folder)
+        for name in weight_file_names(folder):
+            with _plain_errors(model, revision):  # the folder is named after its commit
+                huggingface_hub.hf_hub_download(
+                    model, name, revision=folder.name, tqdm_class=_progress_lines(name, announce)
+                )
+    return folder
 
-    `vet` sees a new model's small files, so that it can refuse before the weights download.
-    """
+
+def _progress_lines(name: str, announce: Callable[[str], None]) -> Any:
+    """A progress bar that announces each tenth, which reads as well in a log as on a terminal."""
+
+    class ProgressLines(hub_tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.total:
+                announce(f"Downloading {name}: {int(10 * self.n / self.total) * 10}% of {self.total / 1e6:,.0f} MB")
+
+    return ProgressLines
+
+
+def find_headers(model: str, revision: str | None) -> tuple[Path, Checkpoint]:
+    """The folder with the config, and the tensors' types and shapes, without downloading any weights."""
+    folder = _local_copy(model, revision)
+    if folder is not None:
+        return folder, Checkpoint.in_folder(folder)
+    folder = _download(model, revision, ["config.json"])
+    with _plain_errors(model, revision):
+        headers = huggingface_hub.get_safetensors_metadata(model, revision=folder.name).files_metadata
+    tensors_by_file = {
+        folder / file: {
+            name: StoredTensor(folder / file, 0, info.dtype, tuple(info.shape)) for name, info in header.tensors.items()
+        }
+        for file, header in headers.items()
+    }
+    return folder, Checkpoint(tensors_by_file)
+
+
+def _local_copy(model: str, revision: str | None) -> Path | None:
+    """A whole copy in the hub's cache is used as it is, without asking the network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise StartError(f"--revision applies to a hub id, and {model} is a folder.")
         return folder.resolve()
     if folder.exists():
-        raise StartError(f"{model} is a file. Give --model the folder that holds config.json and safetensors weights.")
-
-    cached = _cached_copy(model, revision)
-    if cached is not None:
-        return cached
-    log.info("Downloading %s", model)
-    folder = _download(model, revision, _SMALL_FILES)
-    vet(folder)
-    _download(model, folder.name, weight_file_names(folder))  # the folder is named after its commit
-    return folder
+        raise StartError(f"{model} is a file. Name the folder that holds config.json and safetensors weights.")
+    return _cached_copy(model, revision)
 
 
 def _cached_copy(model: str, revision: str | None) -> Path | None:
@@ -63,8 +100,20 @@ def _cached_copy(model: str, revision: str | None) -> Path | None:
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    with _plain_errors(model, revision):
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, tqdm_class=_progress_lines("", lambda line: None)
+            )
+        )
+
+
+@contextlib.contextmanager
+def _plain_errors(model: str, revision: str | None) -> Iterator[None]:
+    if huggingface_hub.is_offline_mode():
+        raise StartError(f"{model} is not in the cache, or not all of it, and HF_HUB_OFFLINE is set. Unset it.")
     try:
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
+        yield
     except hub_errors.HFValidationError as error:
         raise StartError(f"{model!r} is neither a folder nor a hub id such as owner/name. Check --model.") from error
     except hub_errors.GatedRepoError as error:

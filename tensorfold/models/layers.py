@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorfold.backends.interface import Backend, Batch, Matrix, Pages, Rows
 from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import Checkpoint
@@ -28,8 +26,8 @@ class Shard:
         weights = [read(f"{name}.weight", (outputs, inputs), rows) for name, (outputs, rows) in stack.items()]
         if len({rows.dtype for rows in weights}) > 1:
             raise StartError(f"{' and '.join(stack)} are stored in different types. Save them in one.")
-        biases = (read(f"{name}.bias", (outputs,), rows).as_float32() for name, (outputs, rows) in stack.items())
-        matrix = self.backend.load_matrix(weights, np.concatenate(list(biases)) if bias else None)
+        biases = [read(f"{name}.bias", (outputs,), rows) for name, (outputs, rows) in stack.items() if bias]
+        matrix = self.backend.load_matrix(weights, biases)
         self.on_loaded()
         return matrix
 
@@ -43,7 +41,7 @@ class RmsNorm:
     def __init__(self, shard: Shard, name: str) -> None:
         self._backend, self._epsilon = shard.backend, shard.spec.norm_epsilon
         stored = shard.checkpoint.rows(f"{name}.weight", (shard.spec.hidden_size,))
-        self._weight = shard.backend.load_vector(stored.as_float32())
+        self._weight = shard.backend.load_vector([stored])
 
     def __call__(self, x: Rows) -> Rows:
         return self._backend.rms_norm(x, self._weight, self._epsilon)

@@ -24,3 +24,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     mlp_bias: bool
     tied_embedding: bool
     rope: Rope
+
+
+class ModelFiles(msgspec.Struct, frozen=True):
+    folder: str
+    spec: ModelSpec

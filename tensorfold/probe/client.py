@@ -43,6 +43,10 @@ class TimedReply:
         return int(self.usage.get("completion_tokens", len(self.arrivals_s)))
 
     @property
+    def drafted_tokens(self) -> int:
+        return int(self.tensorfold.get("drafted", 0))
+
+    @property
     def cached_tokens(self) -> int:
         return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
@@ -50,7 +54,10 @@ class TimedReply:
 class Client:
     """Threads may share one."""
 
-    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, model: str | None = None, extra_fields: dict[str, Any] | None = None
+    ) -> None:
+        """`extra_fields` go with every request to a TensorFold server. Others might refuse them."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -64,11 +71,18 @@ class Client:
             raise ProbeError(f"No OpenAI-compatible server answers at {self.url}: {error}. Check the URL.") from error
         self.model: str = model or card["id"]
         self.window: int | None = card.get("max_model_len")
+        self._extra_fields = (extra_fields or {}) if card.get("owned_by") == "tensorfold" else {}
 
     def complete(self, prompt: str | list[int], max_tokens: int, **fields: Any) -> TimedReply:
         """Streams a greedy completion that runs to `max_tokens`, unless `fields` say otherwise."""
         body: dict[str, Any] = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}, **fields}
+        body |= {
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self._extra_fields,
+            **fields,
+        }
         reply = TimedReply(time.perf_counter())
         try:
             with self._http.stream("POST", f"{self.url}/v1/completions", json=body) as response:

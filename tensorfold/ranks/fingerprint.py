@@ -1,8 +1,10 @@
 """All that ranks must agree on. It is compared before any weights load."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 import msgspec
 
@@ -10,8 +12,8 @@ from tensorfold.backends.cpu import backend as cpu
 from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.digest import weights_digest
-from tensorfold.models.spec import ModelSpec
-from tensorfold.ranks.step import Capacity
+from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 
 LAYOUT_VERSION = 1  # raise it when steps, shards or pages change their meaning
 
@@ -20,31 +22,38 @@ class Fingerprint(msgspec.Struct, frozen=True):
     layout_version: int
     code_version: str
     checkpoint_digest: str
+    drafter_digest: str | None
     config_digest: str
     shares: tuple[float, ...]
     weight_dtypes: tuple[str, ...]
     kv_dtype: str
     rope: str
     page_rows: int
-    step_rows: int
+    chunk_rows: int
+    solo_rows: int
     backend: str
     toolchain: str
 
     @classmethod
     def of_this_process(
-        cls, checkpoint: Checkpoint, spec: ModelSpec, shares: Sequence[float], capacity: Capacity
+        cls, models: Sequence[ModelFiles], shares: Sequence[float], capacity: Capacity
     ) -> "Fingerprint":
+        checkpoints = [Checkpoint.in_folder(Path(model.folder)) for model in models]
+        digests = [weights_digest(checkpoint.files, _log_hashing) for checkpoint in checkpoints]
+        spec = models[TARGET].spec
         return cls(
             layout_version=LAYOUT_VERSION,
             code_version=metadata.version("tensorfold"),
-            checkpoint_digest=weights_digest(checkpoint.files),
+            checkpoint_digest=digests[TARGET],
+            drafter_digest=digests[DRAFTER] if len(models) > DRAFTER else None,
             config_digest=_digest(spec),
             shares=tuple(map(float, shares)),
-            weight_dtypes=tuple(checkpoint.dtypes),
+            weight_dtypes=tuple(checkpoints[TARGET].dtypes),
             kv_dtype="F16",
             rope=f"{spec.rope.kind} {_digest(spec.rope)}",
             page_rows=cpu.PAGE_ROWS,
-            step_rows=capacity.step_rows,
+            chunk_rows=capacity.chunk_rows,
+            solo_rows=capacity.solo_rows,
             backend="cpu",
             toolchain=cpu.TOOLCHAIN,
         )
@@ -61,6 +70,10 @@ class Fingerprint(msgspec.Struct, frozen=True):
                     f"{other_name} has {field} = {theirs}, but the leader has {ours}. "
                     "Give every rank the same release and the same checkpoint."
                 )
+
+
+def _log_hashing(path: Path) -> None:
+    logging.getLogger(__name__).info("Hashing %s, which is new or has changed", path.name)
 
 
 def _digest(value: msgspec.Struct) -> str:

@@ -6,22 +6,18 @@ import os
 import secrets
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import zmq
 
 from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
-from tensorfold.backends.sampling import Pick
 from tensorfold.errors import TensorFoldError
-from tensorfold.models.checkpoint import Checkpoint
-from tensorfold.models.digest import weights_digest
-from tensorfold.models.spec import ModelSpec
+from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks import messages
 from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.local import LocalRank, share_cores
 from tensorfold.ranks.runner import largest_piece_values
-from tensorfold.ranks.step import Capacity, Part, Step
+from tensorfold.ranks.step import Capacity, Outcome, Part, Step
 from tensorfold.transport.shm import ShmRegion
 
 log = logging.getLogger(__name__)
@@ -45,7 +41,6 @@ class Member:
     kernels: str = ""
     threads: int = 0
     weight_bytes: int = 0
-    page_bytes: int = 0
 
 
 class RankGroup:
@@ -76,19 +71,18 @@ class RankGroup:
 
     def join(
         self,
-        folder: Path,
-        spec: ModelSpec,
+        models: list[ModelFiles],
         shares: tuple[float, ...],
         capacity: Capacity,
+        pages: int,
         known_tokens: int,
         threads: int | None,
     ) -> None:
         """Assigns the shards, and checks that every rank sees what the leader sees."""
-        checkpoint = Checkpoint(folder)
-        weights_digest(checkpoint.files, lambda path: log.info("Hashing %s, which is new or has changed", path.name))
-        fingerprint = Fingerprint.of_this_process(checkpoint, spec, shares, capacity)
+        fingerprint = Fingerprint.of_this_process(models, shares, capacity)
         self._layout_digest = fingerprint.layout_digest
-        self._gathers = ShmRegion(len(self.members), largest_piece_values(spec, capacity) * ACTIVATION_BYTES)
+        piece_values = max(largest_piece_values(model.spec, capacity) for model in models)
+        self._gathers = ShmRegion(len(self.members), piece_values * ACTIVATION_BYTES)
         cpu_shares = share_cores(len(self.members), threads)
 
         self._collect(messages.Hello, self.members)
@@ -97,10 +91,10 @@ class RankGroup:
             assignment = messages.Assign(
                 rank,
                 self._epoch,
-                str(folder),
-                spec,
+                models,
                 shares,
                 capacity,
+                pages,
                 known_tokens,
                 cpu_shares[rank],
                 self._gathers.address,
@@ -113,23 +107,25 @@ class RankGroup:
     def load(self) -> None:
         self._send(messages.Load(), self.members)
         for member, loaded in zip(self.members, self._collect(messages.Loaded, self.members), strict=True):
-            member.state, member.weight_bytes, member.page_bytes = "loaded", loaded.weight_bytes, loaded.page_bytes
+            member.state, member.weight_bytes = "ready", loaded.weight_bytes
+            threads = f"{member.threads} {'thread' if member.threads == 1 else 'threads'}"
+            log.info(
+                "%s holds %.0f MiB of weights (%s, %s)",
+                member.process.name,
+                loaded.weight_bytes / 2**20,
+                member.kernels,
+                threads,
+            )
 
-    def allocate(self, pages: int) -> None:
-        self._send(messages.Allocate(pages), self.members)
-        self._collect(messages.Ready, self.members)
-        for member in self.members:
-            member.state = "ready"
+    def start_step(self, model: int, parts: list[Part]) -> None:
+        self._send(Step(self._epoch, self._sequence, self._layout_digest, model, parts), self.members)
 
-    def start_step(self, parts: list[Part]) -> None:
-        self._send(Step(self._epoch, self._sequence, self._layout_digest, parts), self.members)
-
-    def finish_step(self) -> list[Pick]:
+    def finish_step(self) -> Outcome:
         [done] = self._collect(messages.Done, self.members[:1])
         if done.sequence != self._sequence:
             raise self._lose(self.members[0], f"answered step {done.sequence} when {self._sequence} was due")
         self._sequence += 1
-        return done.picks
+        return done.outcome
 
     def idle_until_readable(self, fd: int) -> None:
         """Sleeps, and still notices a rank that ends."""

@@ -1,17 +1,16 @@
 """What the leader and a rank say to each other, as msgpack over one ZeroMQ socket.
 
-    rank    Hello          Joined        Loaded            Ready        Done
-    leader        Assign          Load          Allocate         Step ...
+    rank    Hello          Joined        Loaded        Done
+    leader        Assign          Load          Step ...
 
 A busy rank also sends Working, and one that can't go on sends Failed.
 """
 
 import msgspec
 
-from tensorfold.backends.sampling import Pick
-from tensorfold.models.spec import ModelSpec
+from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.step import Capacity, Step
+from tensorfold.ranks.step import Capacity, Outcome, Step
 from tensorfold.transport.shm import ShmAddress
 
 
@@ -35,10 +34,10 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 class Assign(_Message, frozen=True):
     rank: int
     epoch: int
-    folder: str
-    spec: ModelSpec
+    models: list[ModelFiles]  # by a step's model number
     shares: tuple[float, ...]
     capacity: Capacity
+    pages: int
     known_tokens: int
     cpu: CpuShare
     gathers: ShmAddress
@@ -46,10 +45,6 @@ class Assign(_Message, frozen=True):
 
 class Load(_Message, frozen=True):
     pass
-
-
-class Allocate(_Message, frozen=True):
-    pages: int
 
 
 class Hello(_Message, frozen=True):
@@ -67,26 +62,21 @@ class Working(_Message, frozen=True):
 
 class Loaded(_Message, frozen=True):
     weight_bytes: int
-    page_bytes: int
-
-
-class Ready(_Message, frozen=True):
-    pass
 
 
 class Done(_Message, frozen=True):
     """From rank 0 alone: all ranks have the same picks."""
 
     sequence: int
-    picks: list[Pick]
+    outcome: Outcome
 
 
 class Failed(_Message, frozen=True):
     reason: str
 
 
-Order = Assign | Load | Allocate | Step
-Report = Hello | Joined | Working | Loaded | Ready | Done | Failed
+Order = Assign | Load | Step
+Report = Hello | Joined | Working | Loaded | Done | Failed
 
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -2,7 +2,10 @@
 
 import msgspec
 
-from tensorfold.backends.sampling import Sampling
+from tensorfold.backends.sampling import Pick, Sampling
+
+TARGET, DRAFTER = 0, 1  # a step's model
+VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):
@@ -13,7 +16,10 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
-    """Consecutive rows of one lane. It yields a pick for each scored row, then for each drawn one."""
+    """Consecutive rows of one lane. It yields a pick for each scored row, then for each drawn one.
+
+    A position before the end of the lane's last part rolls it back, as rejected drafts need.
+    """
 
     lane: int
     position: int
@@ -36,16 +42,27 @@ class Step(msgspec.Struct, frozen=True, tag=True):
     epoch: int
     sequence: int
     layout_digest: str
+    model: int
     parts: list[Part]
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    picks: list[Pick]  # part by part
+    unrestored_lanes: list[int] = []  # their earlier rows could not be brought back, so their picks mean nothing
 
 
 class Capacity(msgspec.Struct, frozen=True):
     """The sizes that a rank's buffers are made for."""
 
     lanes: int
-    step_rows: int
+    chunk_rows: int  # the most prompt rows beside a stream
+    solo_rows: int  # and in a step with no stream
     page_rows: int
     window: int
+
+    @property
+    def step_rows(self) -> int:
+        return max(self.solo_rows, self.chunk_rows + self.lanes, self.lanes * VERIFY_ROWS)
 
     def pages_for(self, rows: int) -> int:
         return -(-rows // self.page_rows)

@@ -20,7 +20,7 @@ from tensorfold.models.shares import Layout
 from tensorfold.ranks import messages
 from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.runner import Runner
-from tensorfold.ranks.step import Step
+from tensorfold.ranks.step import Outcome, Step
 from tensorfold.ranks.step_rules import StepRules
 from tensorfold.transport import shm
 
@@ -57,9 +57,8 @@ class LeaderLink:
 def serve(link: LeaderLink) -> None:
     link.send(messages.Hello())
     assigned = link.expect(messages.Assign)
-    spec, capacity = assigned.spec, assigned.capacity
-    checkpoint = Checkpoint(Path(assigned.folder))
-    fingerprint = Fingerprint.of_this_process(checkpoint, spec, assigned.shares, capacity)
+    capacity = assigned.capacity
+    fingerprint = Fingerprint.of_this_process(assigned.models, assigned.shares, capacity)
     path = vector_path()
     link.send(messages.Joined(fingerprint, path))
 
@@ -68,22 +67,21 @@ def serve(link: LeaderLink) -> None:
         os.sched_setaffinity(0, assigned.cpu.cores)
     exchange = shm.attach(assigned.gathers, assigned.rank, GATHER_TIMEOUT_S, assigned.cpu.spin_us)
     backend = CpuBackend(exchange, path, assigned.cpu.threads, assigned.cpu.spin_us, link.still_working)
-    layout = Layout.of(spec, assigned.shares)
-    shard = Shard(spec, layout, checkpoint, backend, lambda: link.still_working(backend.weight_bytes))
-    model = load_model(shard)
-    link.send(messages.Loaded(backend.weight_bytes, sum(cache.page_bytes for cache in model.caches)))
+    runners = []
+    for model in assigned.models:
+        layout, checkpoint = Layout.of(model.spec, assigned.shares), Checkpoint.in_folder(Path(model.folder))
+        shard = Shard(model.spec, layout, checkpoint, backend, lambda: link.still_working(backend.weight_bytes))
+        runners.append(Runner(shard, load_model(shard), capacity, assigned.pages, assigned.known_tokens))
+    link.send(messages.Loaded(backend.weight_bytes))
 
-    pages = link.expect(messages.Allocate).pages
-    rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, pages, spec.vocab_size)
-    runner = Runner(shard, model, capacity, pages, assigned.known_tokens)
-    link.send(messages.Ready())
-
+    vocab_sizes = [model.spec.vocab_size for model in assigned.models]
+    rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, assigned.pages, vocab_sizes)
     while True:
         step = link.expect(Step)
         rules.accept(step)
-        picks = runner.run(step.parts)
+        picks = runners[step.model].run(step.parts)
         if assigned.rank == 0:
-            link.send(messages.Done(step.sequence, picks))
+            link.send(messages.Done(step.sequence, Outcome(picks)))
 
 
 def _exit_with_the_leader() -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorfold.errors import RequestError, StartError
-from tensorfold.models.files import read_text
 
+_FIRST_TRY_CHARACTERS = 1 << 18
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -23,8 +23,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, chat_template_file: Path | None = None) -> None:
-        template = None if chat_template_file is None else read_text(chat_template_file)
+    def __init__(self, folder: Path, template: str | None = None) -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise StartError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside its weights.")
 
@@ -39,9 +38,13 @@ class Tokenizer:
         self._core.no_padding()
         if template is not None:
             self._wrapper.chat_template = template
-            self._require_template_compiles(f"--chat-template {chat_template_file}")
-        self.known_tokens: int = max(self._core.get_vocab().values()) + 1
+            self._require_template_compiles()
+        self.known_tokens: int = max(self.vocabulary.values()) + 1
         self.end_token: int | None = self._wrapper.eos_token_id
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._core.get_vocab())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -51,8 +54,20 @@ class Tokenizer:
             raise RequestError("The prompt is not valid Unicode.", "prompt") from error
         return list(encoding.ids)
 
+    def encode_up_to(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Like `encode`, but a huge text stops somewhere past `limit` tokens, since tokenizing takes much memory."""
+        characters = max(_FIRST_TRY_CHARACTERS, 8 * limit)
+        while True:
+            tokens = self.encode(text[:characters], add_special_tokens=add_special_tokens)
+            if characters >= len(text) or len(tokens) > 2 * limit:
+                return tokens
+            characters *= 2
+
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added_tokens and self._added_tokens[token].special
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
@@ -65,9 +80,10 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def encode_chat(
+    def render_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], *, add_generation_prompt: bool = True
-    ) -> list[int]:
+    ) -> str:
+        """Encode the result without adding special tokens: the template writes its own."""
         if not self._wrapper.chat_template:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or launch with --chat-template FILE.", "messages"
@@ -80,16 +96,18 @@ class Tokenizer:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The chat template rejected the messages: {error}", "messages") from error
-        return self.encode(text, add_special_tokens=False)  # the template writes its own
+        return str(text)
 
-    def _require_template_compiles(self, source: str) -> None:
+    def _require_template_compiles(self) -> None:
         from jinja2 import TemplateSyntaxError
 
         try:
-            self.encode_chat([{"role": "user", "content": "Hello"}], {})
+            self.render_chat([{"role": "user", "content": "Hello"}], {})
         except RequestError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
-                raise StartError(f"{source} is not a valid Jinja template: {cause} (line {cause.lineno})") from cause
+                raise StartError(
+                    f"--chat-template is not a valid Jinja template: {cause} (line {cause.lineno})"
+                ) from cause
 
     @cached_property
     def _reserved_variables(self) -> set[str]:
@@ -97,8 +115,8 @@ class Tokenizer:
         return {*inspect.signature(self._wrapper.apply_chat_template).parameters, "self", "messages"} - {"documents"}
 
     @cached_property
-    def _added_tokens(self) -> frozenset[int]:
-        return frozenset(self._core.get_added_tokens_decoder())
+    def _added_tokens(self) -> dict[int, Any]:
+        return dict(self._core.get_added_tokens_decoder())
 
     @cached_property
     def _alphabet(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ import pytest
 from tensorfold import _kernels
 from tensorfold.backends.cpu.backend import PAGE_ROWS
 from tensorfold.backends.interface import Batch, QueryHeads
-from tests.support.backend import Weights, apply, assert_same_bits, lone_backend
+from tests.support.backend import Weights, apply, assert_same_bits, lone_backend, vector
 
 pytestmark = pytest.mark.parametrize("path", _kernels.supported_paths())
 
@@ -16,7 +16,7 @@ def normal(*shape, seed=0):
 
 
 def linear(backend, x, weights, bias=None):
-    matrix = backend.load_matrix([weights], bias)
+    matrix = backend.load_matrix([weights], [] if bias is None else vector(bias))
     return apply(backend, lambda rows: backend.linear(rows, matrix), x)
 
 
@@ -46,7 +46,7 @@ def test_rms_norm(path, width):
     x, weight = normal(5, width) * 30, normal(width, seed=1)
 
     def run(backend):
-        return apply(backend, lambda rows: backend.rms_norm(rows, backend.load_vector(weight), 1e-5), x)
+        return apply(backend, lambda rows: backend.rms_norm(rows, backend.load_vector(vector(weight)), 1e-5), x)
 
     exact = x / np.sqrt((x.astype(float) ** 2).mean(axis=1, keepdims=True) + 1e-5) * weight
     np.testing.assert_allclose(run(lone_backend(path)), exact, rtol=1e-6)

@@ -12,12 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.server import TFRANK, Server, is_gone, wait_for
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        return placeholder.getsockname()[1]
+from tests.support.server import TFRANK, Server, free_port, is_gone, wait_for
 
 
 @pytest.mark.parametrize(
@@ -96,6 +91,8 @@ def failed_launch(*flags):
         (["--shares", "1,0"], 2, "--shares"),
         (["--memory-gib", "nan"], 2, "--memory-gib"),
         (["--transport", "pigeon"], 2, "--transport"),
+        (["--drafter", "a/b", "--no-drafts"], 2, "--no-drafts"),
+        (["--chunk", "9", "--chunk-solo", "8"], 2, "--chunk-solo"),
         (["--model", "/no/such/folder"], 1, "/no/such/folder"),
         (["--model", __file__], 1, "is a file"),
     ],
@@ -110,3 +107,17 @@ def test_a_port_in_use():
     with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as holder:
         status, line = failed_launch("--port", holder.getsockname()[1])
     assert (status, "another --port" in line) == (1, True)
+
+
+def test_an_empty_key_in_the_environment_does_not_leave_the_server_open(monkeypatch):
+    monkeypatch.setenv("TFRANK_API_KEY", "")
+    status, line = failed_launch()
+    assert (status, "TFRANK_API_KEY is empty" in line) == (2, True)
+
+
+def test_a_first_download_shows_its_progress_and_ctrl_c_leaves_no_part_file(tmp_path):
+    with Server(env={**os.environ, "HF_HUB_CACHE": str(tmp_path)}) as server:
+        wait_for(lambda: "Downloading model.safetensors: 10% of 269 MB" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+    assert not list(tmp_path.rglob("*.incomplete"))

@@ -1,11 +1,13 @@
 import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
 from tensorfold import Engine, RequestError, StartError, UnavailableError
-from tests.support.checkpoints import KNOWN_TOKENS, REAL_TEXT
+from tests.support.checkpoints import KNOWN_TOKENS, REAL_TEXT, SMALL_MODEL
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,8 @@ def test_a_reply_runs_to_the_window_and_uses_only_known_tokens(engine):
         ("a", {"top_p": 2}, "top_p"),
         ("a", {"n": 2}, "n"),
         ("", {}, "prompt"),
+        ([1.5], {}, "prompt"),
+        ([{"role": "user", "contents": "a"}], {}, "messages[0].content"),
         ("\ud800", {}, "prompt"),
     ],
 )
@@ -60,8 +64,8 @@ def test_lanes_that_outgrow_the_pool_yield_and_give_the_same_replies(engine, tin
 
     with Engine(tiny_model, memory_gib=16 * 6656 / 2**30, chunk=9) as tight, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda index: ask(tight, index), range(6))) == [ask(engine, index) for index in range(6)]
-        with pytest.raises(RequestError, match="maximum context length is 256 tokens"):
-            tight.generate([5] * 256)
+        with pytest.raises(RequestError, match="maximum context length is 248 tokens"):
+            tight.generate([5] * 248)
 
 
 def test_a_window_that_does_not_fit_is_refused_with_the_figures(tiny_model):
@@ -79,3 +83,32 @@ def test_closing_ends_the_ranks_and_the_calls_in_progress(tiny_model):
         list(waiting)
     del engine, waiting
     assert psutil.Process().num_fds() <= before[1] + 1
+
+
+def test_numpy_token_ids_and_content_parts(engine):
+    assert engine.generate(np.array([5, 6]), max_tokens=1).prompt_token_ids == [5, 6]
+    plain, parts = ([{"role": "user", "content": content}] for content in ("Hi", [{"type": "text", "text": "Hi"}]))
+    assert engine.generate(parts, max_tokens=3, seed=1) == engine.generate(plain, max_tokens=3, seed=1)
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(engine):
+    with pytest.raises(RequestError, match=r"at least \d{5,6} tokens"):
+        engine.generate("a b. " * 4_000_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_is_refused_and_leaves_its_parent_serving(engine):
+    if (child := os.fork()) == 0:
+        try:
+            engine.generate("The")
+        except UnavailableError:
+            engine.close()
+            os._exit(7)
+        os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert engine.generate("The", max_tokens=2, ignore_eos=True).finish_reason == "length"
+
+
+def test_a_drafter_needs_the_same_tokenizer(tiny_model):
+    with pytest.raises(StartError, match="same tokenizer"):
+        Engine(tiny_model, drafter=SMALL_MODEL)

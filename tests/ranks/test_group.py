@@ -8,11 +8,12 @@ import pytest
 
 from tensorfold import Engine, StartError
 from tensorfold.models.config import read_spec
+from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks import group as group_module
 from tensorfold.ranks.group import RankGroup, RankLost
 from tensorfold.ranks.step import Capacity, Part
 
-CAPACITY = Capacity(lanes=1, step_rows=8, page_rows=16, window=64)
+CAPACITY = Capacity(lanes=1, chunk_rows=4, solo_rows=8, page_rows=16, window=64)
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def group():
 
 
 def join(group, folder):
-    group.join(folder, read_spec(folder), (1.0, 1.0), CAPACITY, known_tokens=400, threads=1)
+    group.join([ModelFiles(str(folder), read_spec(folder))], (1.0, 1.0), CAPACITY, pages=4, known_tokens=400, threads=1)
 
 
 def test_ranks_that_see_other_weights_are_refused_before_they_load(tiny_model, tmp_path, monkeypatch, caplog):
@@ -50,7 +51,6 @@ def test_a_rank_that_never_joins_is_named(group, tiny_model, monkeypatch):
 def test_a_rank_reports_the_step_that_it_refuses(group, tiny_model):
     join(group, tiny_model)
     group.load()
-    group.allocate(4)
-    group.start_step([Part(0, 0, [1], [0])])
+    group.start_step(0, [Part(0, 0, [1], [0])])
     with pytest.raises(RankLost, match="step 0 was refused: a part's lane was never opened"):
         group.finish_step()

@@ -8,13 +8,19 @@ from tensorfold.ranks.step_rules import StepRefused, StepRules
 
 OPENING = Opening(Sampling(temperature=0.5, logit_bias=((3, 1.0),), seed=2**64 - 1))
 NEXT_PART = Part(0, 3, [1, 2], new_pages=[1], drawn_rows=1)
-NEXT_STEP = Step(7, 1, "digest", [NEXT_PART])
+NEXT_STEP = Step(7, 1, "digest", 0, [NEXT_PART])
 
 
 @pytest.fixture
 def rules():
-    rules = StepRules(7, "digest", Capacity(lanes=2, step_rows=10, page_rows=4, window=12), pages=5, vocab_size=100)
-    rules.accept(Step(7, 0, "digest", [Part(0, 0, [1, 2, 3], [0], OPENING)]))
+    rules = StepRules(
+        7,
+        "digest",
+        Capacity(lanes=2, chunk_rows=5, solo_rows=10, page_rows=4, window=12),
+        pages=5,
+        vocab_sizes=[100, 100],
+    )
+    rules.accept(Step(7, 0, "digest", 0, [Part(0, 0, [1, 2, 3], [0], OPENING)]))
     return rules
 
 
@@ -31,7 +37,14 @@ def with_part(**changes):
         (replace(NEXT_STEP, layout_digest="other"), "layout digest"),
         (replace(NEXT_STEP, parts=[]), "0 rows"),
         (replace(NEXT_STEP, parts=[NEXT_PART, NEXT_PART]), "two parts"),
-        (with_part(tokens=[1] * 11), "11 rows"),
+        (with_part(tokens=[1] * 17), "17 rows"),
+        (with_part(tokens=[1] * 11), "solo pass"),
+        (
+            replace(NEXT_STEP, parts=[replace(NEXT_PART, tokens=[1] * 6), Part(1, 0, [1], [2], OPENING, drawn_rows=1)]),
+            "beside a stream",
+        ),
+        (replace(NEXT_STEP, model=2), "no model"),
+        (replace(NEXT_STEP, model=1), "never opened"),
         (with_part(tokens=[1] * 10), "past the window"),
         (with_part(lane=2), "no lane"),
         (with_part(lane=1), "never opened"),

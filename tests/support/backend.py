@@ -36,8 +36,15 @@ class Weights:
     def shape(self):
         return tuple(self.tensor.shape)
 
+    def as_float32(self):
+        return self.tensor.float().numpy().ravel()
+
     def blocks(self):
         yield self.tensor.contiguous().view(torch.uint8).numpy()
+
+
+def vector(values):
+    return [Weights(torch.from_numpy(values[:, None]), "F32")]
 
 
 def as_rows(backend, values):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,11 @@ def wait_for(condition, timeout_s=120):
         assert time.monotonic() < deadline_s, "timed out"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
 
 
 def is_gone(process):

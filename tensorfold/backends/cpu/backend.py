@@ -30,6 +30,24 @@ def vector_path() -> str:
     return name
 
 
+def _matrix_form(stack: Sequence[StoredRows]) -> tuple[_kernels.WeightType, int, int]:
+    return _kernels.WeightType[stack[0].dtype], sum(rows.shape[0] for rows in stack), stack[0].shape[1]
+
+
+def matrix_bytes(stack: Sequence[StoredRows]) -> int:
+    return _kernels.matrix_bytes(*_matrix_form(stack))
+
+
+def vector_bytes(stack: Sequence[StoredRows]) -> int:
+    return _whole_panels(sum(rows.shape[0] for rows in stack)) * np.dtype(np.float32).itemsize
+
+
+def page_bytes(kv_heads: int, head_dim: int) -> int:
+    if head_dim > _kernels.MAX_HEAD_DIM:
+        raise StartError(f"head_dim is {head_dim}, and the CPU backend computes at most {_kernels.MAX_HEAD_DIM}.")
+    return kv_heads * _kernels.head_page_elements(head_dim) * np.dtype(np.float16).itemsize
+
+
 def _whole_panels(width: int) -> int:
     return width + -width % _kernels.PANEL_WIDTH
 
@@ -80,13 +98,9 @@ class CpuBackend:
     def weight_bytes(self) -> int:
         return self._arena.used_bytes
 
-    def load_matrix(self, stack: Sequence[StoredRows], bias: NDArray[np.float32] | None = None) -> _kernels.Matrix:
-        weight_type = _kernels.WeightType[stack[0].dtype]
-        outputs, inputs = sum(rows.shape[0] for rows in stack), stack[0].shape[1]
-        storage = self._arena.take(_kernels.matrix_bytes(weight_type, outputs, inputs))
-        matrix = _kernels.Matrix(
-            storage, weight_type, outputs, inputs, None if bias is None else self.load_vector(bias)
-        )
+    def load_matrix(self, stack: Sequence[StoredRows], biases: Sequence[StoredRows] = ()) -> _kernels.Matrix:
+        storage = self._arena.take(matrix_bytes(stack))
+        matrix = _kernels.Matrix(storage, *_matrix_form(stack), self.load_vector(biases) if biases else None)
         filled = 0
         for rows in stack:
             for block in rows.blocks():
@@ -94,15 +108,13 @@ class CpuBackend:
                 filled += len(block)
         return matrix
 
-    def load_vector(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        vector = self._arena.take(_whole_panels(len(values)) * values.itemsize).view(np.float32)
+    def load_vector(self, stack: Sequence[StoredRows]) -> NDArray[np.float32]:
+        values = np.concatenate([rows.as_float32() for rows in stack])
+        vector = self._arena.take(vector_bytes(stack)).view(np.float32)
         vector[: len(values)] = values
         return vector
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        if head_dim > _kernels.MAX_HEAD_DIM:
-            raise StartError(f"head_dim is {head_dim}, and the CPU backend computes at most {_kernels.MAX_HEAD_DIM}.")
-        return kv_heads * _kernels.head_page_elements(head_dim) * np.dtype(np.float16).itemsize
+    page_bytes = staticmethod(page_bytes)
 
     def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> NDArray[np.uint16]:
         storage = memory.map_zeros(pages * self.page_bytes(kv_heads, head_dim), huge_pages=False)

@@ -1,0 +1,67 @@
+"""Times the leader's own work in a round, against ranks that answer at once."""
+
+import random
+import statistics
+import time
+
+from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.fill import FillRules
+from tensorfold.lanes.job import Job
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.prompt_cache import PageKeys
+from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.stepper import Stepper
+from tensorfold.ranks import messages
+from tensorfold.ranks.step import Capacity, Outcome, Part, Step
+
+PAGE_ROWS, CHUNK_ROWS, ROUNDS = 16, 4096, 2000
+
+
+def round_us(lane_count: int, history_tokens: int = 100, cached_tokens: int = 0) -> list[float]:
+    rng = random.Random(0)
+
+    def answer(model: int, parts: list[Part]) -> Outcome:
+        messages.encode(Step(0, 0, "", model, parts))
+        return Outcome([Pick(rng.randrange(50_000)) for part in parts for _ in range(part.picks)])
+
+    def run_until_decoding(prompt_tokens: int, reply_tokens: int, jobs: int) -> None:
+        for _ in range(jobs):
+            prompt = rng.choices(range(50_000), k=prompt_tokens)
+            lanes.add(Job(prompt, prompt_tokens + reply_tokens, Sampling(), PageKeys(PAGE_ROWS, prompt)))
+        while lanes.waiting or not all(job.decoding for job in lanes.running):
+            scheduler.run_round()
+
+    # Sized so that a cache is full, and every new page evicts one.
+    pages = max(lane_count * (history_tokens + 2 * ROUNDS), cached_tokens + PAGE_ROWS) // PAGE_ROWS
+    lanes = Lanes(Capacity(lane_count, CHUNK_ROWS, CHUNK_ROWS, PAGE_ROWS, 2**24), PagePool(pages, 0))
+    pace = Pace(*(StepCosts({2**power: 0.03 + 0.002 * 2**power for power in range(6)}) for _ in range(2)))
+    scheduler = Scheduler(
+        lanes, Stepper(answer, time.monotonic), FillRules(CHUNK_ROWS, CHUNK_ROWS, 1), pace, [Copies()]
+    )
+    run_until_decoding(cached_tokens, 0, jobs=bool(cached_tokens))
+    run_until_decoding(history_tokens, 2 * ROUNDS, lane_count)
+    timings_us = []
+    for _ in range(ROUNDS):
+        started_s = time.perf_counter()
+        scheduler.run_round()
+        timings_us.append((time.perf_counter() - started_s) * 1e6)
+    assert len(lanes.running) == lane_count
+    return timings_us
+
+
+def main() -> None:
+    print("| Round | Median, µs | Mean, µs |\n|---|---|---|")
+    for name, timings_us in (
+        ("8 lanes", round_us(8)),
+        ("80 lanes", round_us(80)),
+        ("8 lanes, 4 million tokens cached", round_us(8, cached_tokens=4_000_000)),
+        ("8 lanes, each with a million tokens of history", round_us(8, history_tokens=1_000_000)),
+    ):
+        print(f"| {name} | {statistics.median(timings_us):.0f} | {statistics.mean(timings_us):.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Flags that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tensorfold.engine.settings import Settings
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+
+def option(metavar: str, description: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=description, **more)
+
+
+Model = Annotated[str, option("ID|FOLDER", "A hub id, or a folder with safetensors weights.")]
+Revision = Annotated[str | None, option("REV", "The hub branch, tag or commit.")]
+Drafter = Annotated[str | None, option("ID|FOLDER", "A smaller model with the same tokenizer, to draft tokens.")]
+Ranks = Annotated[int | None, option("N", "Ranks to split the model across.  [default: 1]")]
+Shares = Annotated[str | None, option("2,1,1", "The ranks' relative sizes.  [default: even]")]
+Context = Annotated[int | None, option("N", "The window in tokens.  [default: the model's, cut to fit]")]
+Parallel = Annotated[int, option("N", "Lanes: requests that run at once.")]
+MemoryGib = Annotated[float | None, option("G", "Room for pages and cache on each rank.  [default: measured]")]
+PromptCacheGib = Annotated[float | None, option("G", "Room set aside for the prompt cache; 0 turns it off.")]
+
+Url = Annotated[str, typer.Argument(metavar="[URL]", help="The server.")]
+ClientKey = Annotated[str | None, option("KEY", "The server's API key.", envvar="TFRANK_API_KEY")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def settings_of(invocation: typer.Context) -> Settings:
+    return Settings.read({field: invocation.params.get(field) for field in Settings.__struct_fields__})

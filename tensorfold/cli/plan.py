@@ -1,0 +1,149 @@
+"""tfrank plan."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tensorfold.cli import flags
+from tensorfold.cli.flags import option
+from tensorfold.cli.reporting import plain_errors, print_json
+from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, Settings
+from tensorfold.errors import SettingsError
+from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
+
+GB10_BANDWIDTH_GB_S = 273.0
+ROCE_EXCHANGE_US = 15.0
+
+
+def _amount(metavar: str, description: str, least: float = 0) -> Any:
+    def in_range(value: float | None) -> float | None:
+        if value is not None and not least <= value <= 1e9:  # written so that NaN fails too
+            raise typer.BadParameter(f"it must be from {least} to 1e9")
+        return value
+
+    return option(metavar, description, callback=in_range)
+
+
+def plan(
+    invocation: typer.Context,
+    model: flags.Model = DEFAULT_MODEL,
+    revision: flags.Revision = None,
+    drafter: flags.Drafter = None,
+    tp: flags.Ranks = None,
+    shares: flags.Shares = None,
+    context: flags.Context = None,
+    parallel: flags.Parallel = DEFAULT_LANES,
+    memory_gib: flags.MemoryGib = None,
+    prompt_cache_gib: flags.PromptCacheGib = None,
+    device_gib: Annotated[
+        float | None, _amount("G", "Each rank's free memory, before weights.  [default: all share this host's]")
+    ] = None,
+    bandwidth_gb_s: Annotated[float, _amount("B", "Each rank's memory bandwidth.", 0.001)] = GB10_BANDWIDTH_GB_S,
+    exchange_us: Annotated[float, _amount("T", "The latency of one gather.")] = ROCE_EXCHANGE_US,
+    room_gib: Annotated[float | None, _amount("G", "Plan from bare figures, with no model: the room.")] = None,
+    token_bytes: Annotated[int | None, _amount("N", "Bare figures: cache bytes a token.", 1)] = None,
+    page_rows: Annotated[int, _amount("N", "Bare figures: tokens a page.", 1)] = 16,
+    fixed_mib: Annotated[float, _amount("M", "Bare figures: each lane's fixed part.")] = 0,
+    json: flags.Json = False,
+) -> None:
+    """Say whether a model will fit, and with how many windows, without loading its weights.
+
+    \b
+    Examples:
+      tfrank plan --model HuggingFaceTB/SmolLM2-360M-Instruct --tp 3 --memory-gib 1
+      tfrank plan --model ./my-model --tp 3 --device-gib 110
+    """
+    with plain_errors():
+        settings = flags.settings_of(invocation)
+        details: dict[str, Any] = {}
+        if room_gib is None and token_bytes is None:
+            memory, details = _plan_model(settings, device_gib, bandwidth_gb_s, exchange_us)
+        elif room_gib is None or token_bytes is None or context is None:
+            raise SettingsError("A plan from bare figures needs --room-gib, --token-bytes and --context.")
+        else:
+            memory = plan_memory(
+                int(room_gib * GIB),
+                context=context,
+                lanes=parallel,
+                page_rows=page_rows,
+                page_bytes=page_rows * token_bytes,
+                lane_fixed_bytes=int(fixed_mib * 2**20),
+                asked_cache_bytes=settings.asked_cache_bytes,
+            )
+    if json:
+        print_json(_figures(memory) | details)
+    else:
+        _print_plan(memory, details)
+
+
+def _plan_model(
+    settings: Settings, device_gib: float | None, bandwidth_gb_s: float, exchange_us: float
+) -> tuple[MemoryPlan, dict[str, Any]]:
+    # Imported late, so that --help is quick.
+    from tensorfold.backends.cpu.memory import available_bytes
+    from tensorfold.engine.sizing import plan_for
+    from tensorfold.models.config import read_spec
+    from tensorfold.models.footprint import decode_ceiling, footprints
+    from tensorfold.models.hub import find_headers
+    from tensorfold.models.shares import Layout
+
+    found = [
+        find_headers(settings.model, settings.revision),
+        *([find_headers(settings.drafter, None)] if settings.drafter else []),
+    ]
+    models = [(read_spec(folder), checkpoint) for folder, checkpoint in found]
+    spec, shares = models[0][0], settings.rank_shares
+    ranks, layout = footprints(models, shares), Layout.of(spec, shares)
+    if device_gib is not None:
+        free_bytes: int | None = int(device_gib * GIB)
+    else:  # a stated room is for whatever machine the user has in mind, not this one
+        free_bytes = available_bytes() if settings.memory_gib is None else None
+    memory = plan_for(settings, spec.window, ranks, free_bytes, one_host=device_gib is None)
+    pool_pages = memory.pages + (memory.cache_pages or 0)
+    return memory, {
+        "ranks": [
+            {
+                "rank": rank,
+                "share": shares[rank] / sum(shares),
+                "query_heads": layout.heads(rank).owned,
+                "kv_heads": len(layout.kv_heads(rank)),
+                "weight_bytes": footprint.weight_bytes,
+                "pool_bytes": pool_pages * footprint.page_bytes,
+            }
+            for rank, footprint in enumerate(ranks)
+        ],
+        "bandwidth_gb_s": bandwidth_gb_s,
+        "exchange_us": exchange_us,
+        "decode_ceiling_tokens_per_second": decode_ceiling(*models[0], shares, bandwidth_gb_s * 1e9, exchange_us / 1e6),
+    }
+
+
+def _figures(memory: MemoryPlan) -> dict[str, Any]:
+    return {
+        "context": memory.context,
+        "pages": memory.pages,
+        "page_rows": memory.page_rows,
+        "windows": memory.windows,
+        "prompt_cache_gib": round((memory.cache_bytes or 0) / GIB, 2),
+        "taken_gib": round(memory.taken_bytes / GIB, 2),
+        "warning": memory.warning(),
+    }
+
+
+def _print_plan(memory: MemoryPlan, details: dict[str, Any]) -> None:
+    typer.echo(f"It fits: {memory.describe()}")
+    if warning := memory.warning():
+        typer.echo(f"Warning: {warning}")
+    if not details:
+        return
+    typer.echo("\nRank  Share  Heads  KV heads  Weights GiB  Pages and cache GiB  Total GiB")
+    for rank in details["ranks"]:
+        weights_gib, pool_gib = rank["weight_bytes"] / GIB, rank["pool_bytes"] / GIB
+        typer.echo(
+            f"{rank['rank']:4}  {rank['share']:5.0%}  {rank['query_heads']:5}  {rank['kv_heads']:8}  "
+            f"{weights_gib:11.2f}  {pool_gib:19.2f}  {weights_gib + pool_gib:9.2f}"
+        )
+    typer.echo(
+        f"\nOne stream decodes at most {details['decode_ceiling_tokens_per_second']:.0f} tokens a second "
+        f"without drafts, at {details['bandwidth_gb_s']:g} GB/s a rank and {details['exchange_us']:g} µs a gather."
+    )

@@ -1,0 +1,56 @@
+"""Prometheus metrics."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from tensorfold.engine.generation import Choice
+from tensorfold.lanes.admission import Lanes
+
+_SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self.first_token_s = self._histogram("time_to_first_token_seconds", "From a request's arrival.")
+        self.token_gap_s = self._histogram("token_gap_seconds", "Between two rounds that give a stream tokens.")
+        self._finished = Counter(
+            "tensorfold_choices", "Choices that have ended.", ["finish_reason"], registry=self._registry
+        )
+        self._totals: list[tuple[Counter, Callable[[Choice], int]]] = [
+            (Counter(f"tensorfold_{name}", meaning, registry=self._registry), read) for name, meaning, read in _TOTALS
+        ]
+
+    def watch(self, lanes: Lanes, lane_count: int) -> None:
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"tensorfold_{name}", meaning, labels, registry=self._registry)
+
+        gauge("queue_length", "Choices that wait for a lane.").set_function(lambda: len(lanes.waiting))
+        gauge("lanes", "Lanes in all.").set(lane_count)
+        gauge("lanes_busy", "Lanes in use.").set_function(lambda: len(lanes.running))
+        pages = gauge("pages", "KV pages.", "state")
+        pages.labels("free").set_function(lambda: lanes.pool.free)
+        pages.labels("cached").set_function(lambda: lanes.pool.cached)
+        pages.labels("live").set_function(lambda: lanes.pool.live)
+
+    def count_ended(self, choice: Choice) -> None:
+        self._finished.labels(choice.finish_reason or "cancelled").inc()
+        for counter, read in self._totals:
+            counter.inc(read(choice))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"tensorfold_{name}", meaning, buckets=_SECONDS, registry=self._registry)
+
+
+_TOTALS: list[tuple[str, str, Callable[[Choice], int]]] = [
+    ("prompt_tokens", "Prompt tokens of ended choices.", lambda choice: len(choice.prompt)),
+    ("cached_tokens", "Those of them that came from the prompt cache.", lambda choice: choice.job.cached_tokens),
+    ("completion_tokens", "Reply tokens of ended choices.", lambda choice: len(choice.picks)),
+    ("drafted_tokens", "Drafts that were verified.", lambda choice: choice.job.drafted),
+    ("accepted_tokens", "Drafts that landed.", lambda choice: choice.job.accepted),
+    ("yields", "Times that a lane gave up its pages.", lambda choice: choice.job.yields),
+]

@@ -1,0 +1,158 @@
+"""Who has a lane, and which pages each lane holds."""
+
+import bisect
+import itertools
+
+from tensorfold.lanes.job import Job, Track
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.prompt_cache import PageKey
+from tensorfold.ranks.step import Capacity
+
+MAX_OVERTAKEN = 8  # smaller requests that may pass one that doesn't fit yet
+LOOK_AHEAD = 16  # waiting requests tried behind one that doesn't fit
+MAX_BACKGROUND_YIELDS = 2  # after which a background lane keeps its pages as a foreground one does
+
+
+class Lanes:
+    def __init__(self, capacity: Capacity, pool: PagePool) -> None:
+        self.pool = pool
+        self.waiting: list[Job] = []  # in order of arrival
+        self.running: list[Job] = []  # in order of admission
+        self._capacity = capacity
+        self._free_lanes = list(reversed(range(capacity.lanes)))
+        self._fillers: dict[PageKey, Job] = {}  # who is about to compute each prompt page
+        self._arrivals = itertools.count()
+        self._worth_trying = False  # a try costs a walk along the prompt, so try only after a change
+
+    def add(self, job: Job) -> None:
+        job.arrival = next(self._arrivals)
+        self._enqueue(job)
+
+    def remove(self, job: Job) -> None:
+        if job.lane is not None:
+            self._vacate(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+            self._worth_trying = True
+
+    def admit(self) -> None:
+        if not (self._worth_trying and self.waiting and self._free_lanes):
+            return
+        self._worth_trying = False
+        # Each lane is promised the pages for its known tokens, and one to grow into.
+        spare = self.pool.available - sum(self._pages_to_come(job) + 1 for job in self.running)
+        passed: list[Job] = []
+        for job in self.waiting[: LOOK_AHEAD + len(self._free_lanes)]:
+            shared_pages, already_held = self._find_shared_pages(job)
+            needed = self._capacity.pages_for(len(job.tokens)) - already_held
+            if needed <= spare:
+                self._seat(job, shared_pages)
+                spare -= needed + 1
+                for earlier in passed:
+                    earlier.overtaken += 1
+            else:
+                passed.append(job)
+            if not self._free_lanes or any(earlier.overtaken >= MAX_OVERTAKEN for earlier in passed):
+                return
+
+    def is_following(self, job: Job) -> bool:
+        """Whether the job waits for pages that another lane is filling. It takes those that are ready."""
+        if job.target.begun:
+            return False
+        while len(job.pages) < job.shared_pages:
+            key = job.keys[len(job.pages)]
+            page = self.pool.cache.find(key)
+            if page is None and key in self._fillers:
+                return True
+            if page is None or not (self.pool.is_live(page) or self.pool.available > 0):
+                job.shared_pages = len(job.pages)  # its filler has gone, so it fills the rest itself
+                self._claim_prompt_pages(job)
+                break
+            self.pool.share(page)
+            job.pages.append(page)
+            if page in self.pool.drafter_has and job.drafter.computed == job.target.computed:
+                job.drafter.computed += self._capacity.page_rows
+            job.target.computed += self._capacity.page_rows
+            if job.yields == 0:
+                job.cached_tokens = job.target.computed
+        return False
+
+    def grow(self, job: Job, rows: int) -> bool:
+        """Gives the job pages for `rows` rows. The lowest-ranked lanes yield theirs, perhaps its own."""
+        while job.lane is not None and self.grow_if_possible(job, rows) < rows:
+            lowest = max(
+                self.running, key=lambda lane: (lane.background and lane.yields < MAX_BACKGROUND_YIELDS, lane.arrival)
+            )
+            lowest.yields += 1
+            self._vacate(lowest)
+            self._enqueue(lowest)
+        return job.lane is not None
+
+    def grow_if_possible(self, job: Job, rows: int) -> int:
+        """Returns how many of `rows` rows now have a page."""
+        while len(job.pages) * self._capacity.page_rows < rows and self.pool.available > 0:
+            job.pages.append(self.pool.take())
+        return min(rows, len(job.pages) * self._capacity.page_rows)
+
+    def advance(self, job: Job, computed: int) -> None:
+        """Notes rows that are final, and offers each page that they complete to the cache."""
+        job.keys.catch_up(job.tokens)
+        page_rows = self._capacity.page_rows
+        for index in range(job.target.computed // page_rows, computed // page_rows):
+            self.pool.publish(job.keys[index], job.pages[index])
+            self._fillers.pop(job.keys[index], None)
+        job.target.computed = computed
+
+    def forfeit(self, job: Job) -> None:
+        """After a failed restore the job starts again from its first row, and ranks as a cold prompt."""
+        job.reads_cache, job.cached_tokens = False, 0
+        job.target.computed = 0
+        self._drop_pages(job)
+
+    def _find_shared_pages(self, job: Job) -> tuple[int, int]:
+        """How many of its first pages the job need not compute, and how many of those lanes pay for already."""
+        shared = already_held = 0
+        if job.reads_cache and not job.scoring:
+            # The last row always runs, since its logits give the next token.
+            for key in itertools.islice(job.keys, (len(job.tokens) - 1) // self._capacity.page_rows):
+                page = self.pool.cache.find(key)
+                if page is None and key not in self._fillers:
+                    break
+                shared += 1
+                already_held += page is None or self.pool.is_live(page)
+        return shared, already_held
+
+    def _pages_to_come(self, job: Job) -> int:
+        return max(0, self._capacity.pages_for(len(job.tokens)) - max(len(job.pages), job.shared_pages))
+
+    def _enqueue(self, job: Job) -> None:
+        bisect.insort(self.waiting, job, key=lambda waiting: waiting.arrival)
+        self._worth_trying = True
+
+    def _seat(self, job: Job, shared_pages: int) -> None:
+        self.waiting.remove(job)
+        self.running.append(job)
+        job.lane, job.shared_pages, job.passed_over = self._free_lanes.pop(), shared_pages, 0
+        self._claim_prompt_pages(job)
+        self.is_following(job)
+
+    def _claim_prompt_pages(self, job: Job) -> None:
+        if self.pool.caching:
+            for key in job.keys[job.shared_pages :]:
+                self._fillers.setdefault(key, job)
+
+    def _vacate(self, job: Job) -> None:
+        assert job.lane is not None
+        self._drop_pages(job)
+        self.running.remove(job)
+        self._free_lanes.append(job.lane)
+        job.lane = None
+
+    def _drop_pages(self, job: Job) -> None:
+        final_pages = job.target.computed // self._capacity.page_rows
+        for key in job.keys[final_pages:]:
+            if self._fillers.get(key) is job:
+                del self._fillers[key]
+        self.pool.give_back(job.pages, job.keys[:final_pages])
+        job.pages, job.shared_pages, job.target, job.drafter = [], 0, Track(), Track()
+        self._worth_trying = True

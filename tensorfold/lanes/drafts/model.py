@@ -1,0 +1,78 @@
+"""Drafts from a smaller model on the same ranks. Its keys and values share the target's page numbers."""
+
+import msgspec
+
+from tensorfold.backends.sampling import NO_TOKEN
+from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.drafts.source import MAX_DEPTH
+from tensorfold.lanes.job import Job
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.stepper import Stepper
+from tensorfold.ranks.step import DRAFTER, Part
+
+MAX_LAG_ROWS = 256  # the most that it catches up for one job in one round
+
+
+class DraftModel:
+    """It lags while a stream goes without its drafts, and catches up only when they are wanted."""
+
+    def __init__(self, stepper: Stepper, costs: StepCosts, pool: PagePool, page_rows: int, chunk_rows: int) -> None:
+        self._stepper, self._costs, self._pool = stepper, costs, pool
+        self._page_rows, self._chunk_rows = page_rows, chunk_rows
+
+    def offer(self, job: Job) -> int:
+        return MAX_DEPTH if _lag(job) <= MAX_LAG_ROWS else 0
+
+    def depth_cost_s(self, streams: int) -> float:
+        return self._costs.seconds(streams)
+
+    def start_cost_s(self, job: Job) -> float:
+        return self._costs.seconds(_lag(job) + 1) - self._costs.seconds(1)
+
+    def draft(self, depths: dict[Job, int]) -> dict[Job, list[int]]:
+        # A short lag rides along in the first step.
+        riders = self._chunk_rows // len(depths) - 1
+        self._catch_up({job: job.target.computed for job in depths if _lag(job) > riders})
+        drafts: dict[Job, list[int]] = {job: [] for job in depths}
+        feeds = {job: job.tokens[job.drafter.computed :] for job in depths}
+        while feeds:
+            picks = self._stepper.run(
+                DRAFTER, [self._part(job, feed, 1) for job, feed in feeds.items()], self._costs
+            ).picks
+            drawn = {job: pick.token for job, pick in zip(feeds, picks, strict=True) if pick.token != NO_TOKEN}
+            for job, token in drawn.items():
+                drafts[job].append(token)
+            feeds = {job: [token] for job, token in drawn.items() if len(drafts[job]) < depths[job]}
+        return drafts
+
+    def follow(self, advances: dict[Job, int]) -> None:
+        self._catch_up(
+            {
+                job: min(job.target.computed, job.drafter.computed + rows + MAX_LAG_ROWS)
+                for job, rows in advances.items()
+            }
+        )
+
+    def _catch_up(self, goals: dict[Job, int]) -> None:
+        while True:
+            parts, rows_free = [], self._chunk_rows
+            for job, goal in goals.items():
+                if (rows := min(goal - job.drafter.computed, rows_free)) > 0:
+                    parts.append(self._part(job, job.tokens[job.drafter.computed : job.drafter.computed + rows], 0))
+                    rows_free -= rows
+            if not parts:
+                return
+            self._stepper.run(DRAFTER, parts, self._costs)
+
+    def _part(self, job: Job, tokens: list[int], drawn_rows: int) -> Part:
+        # With the target's seed it meets the same noise, so sampled drafts land too.
+        part = job.next_part(job.drafter, tokens, msgspec.structs.replace(job.sampling, logprobs=None), drawn_rows)
+        job.drafter.computed = part.end
+        final_pages = min(part.end, len(job.tokens)) // self._page_rows
+        # From a little way back: pages that ended in drafts may have become final since.
+        self._pool.drafter_has.update(job.pages[max(0, part.position - MAX_DEPTH) // self._page_rows : final_pages])
+        return part
+
+
+def _lag(job: Job) -> int:
+    return job.target.computed - job.drafter.computed

@@ -1,0 +1,120 @@
+"""Proves the exactness contract against a running server, by asking for the same replies in several ways."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from tensorfold.probe.client import Client, ProbeError, TimedReply
+from tensorfold.probe.loads import at_once
+
+HASHES_VERSION = 1  # it covers the file's shape and the cases below: changing either needs a new one
+REPLY_TOKENS = 24
+
+_PROMPTS = {
+    "prose": "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in a book "
+    "that nobody read. One night in November the book was already open, and the next line said",
+    "code": "".join(f"def add_{n}(values):\n    return [value + {n} for value in values]\n\n" for n in (1, 2, 3))
+    + "def add_4(",
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.8, "top_p": 0.95, "seed": 1},
+}
+CASES = {f"{name}, {way}": (prompt, fields) for name, prompt in _PROMPTS.items() for way, fields in _SETTINGS.items()}
+
+
+class Hashes(msgspec.Struct):
+    version: int
+    model: str
+    replies: dict[str, str]
+
+
+class Check(msgspec.Struct):
+    name: str
+    result: Literal["pass", "fail", "untested"]
+    detail: str
+
+
+class _Way(NamedTuple):
+    cache_prompt: bool = False
+    draft: bool = False
+
+
+class Verifier:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._plain = {case: self._ask(case, _Way()) for case in CASES}
+        self.hashes = Hashes(HASHES_VERSION, client.model, _hashed(self._plain))
+
+    def checks(self, saved: Hashes | None = None) -> Iterator[Check]:
+        yield _compare("concurrent = solo", self._all_at_once(_Way()), self.hashes.replies)
+
+        cached = {case: self._ask(case, _Way(cache_prompt=True)) for case in CASES}
+        yield _compare("resumed = fresh", cached, self.hashes.replies, "cached_tokens")
+
+        turns = {case: self._plain[case].text + f"\n{secrets.token_hex(4)}" for case in CASES}
+        resumed = {case: self._ask(case, _Way(cache_prompt=True), turns[case]) for case in CASES}
+        fresh = {case: self._ask(case, _Way(), turns[case]) for case in CASES}
+        yield _compare("resumed after a reply = fresh", resumed, _hashed(fresh), "cached_tokens")
+
+        drafted = {case: self._ask(case, _Way(draft=True)) for case in CASES}
+        yield _compare("drafted = plain", drafted, self.hashes.replies, "drafted_tokens")
+        yield _compare(
+            "all together = plain", self._all_at_once(_Way(cache_prompt=True, draft=True)), self.hashes.replies
+        )
+        if saved is not None:
+            yield _compare(f"this deployment = the saved one ({saved.model})", self._plain, saved.replies)
+
+    def _ask(self, case: str, way: _Way, appended: str = "") -> TimedReply:
+        prompt, fields = CASES[case]
+        # Every setting is stated, so that a deployment's defaults don't count.
+        neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "stop": [], "logprobs": 0}
+        reply = self._client.complete(prompt + appended, REPLY_TOKENS, **neutral | fields | way._asdict())
+        if "token_sha256" not in reply.tensorfold or not reply.logprobs:
+            raise ProbeError(f"{self._client.url} is not a TensorFold server: its replies carry no token hash.")
+        return reply
+
+    def _all_at_once(self, way: _Way) -> dict[str, TimedReply]:
+        return dict(zip(CASES, at_once(partial(self._ask, case, way) for case in CASES), strict=True))
+
+
+def _hashed(replies: dict[str, TimedReply]) -> dict[str, str]:
+    """Of each reply's tokens, and of every bit of their logprobs."""
+    return {
+        case: hashlib.sha256(
+            " ".join([reply.tensorfold["token_sha256"], *map(float.hex, reply.logprobs)]).encode()
+        ).hexdigest()
+        for case, reply in replies.items()
+    }
+
+
+def _compare(name: str, replies: dict[str, TimedReply], expected: dict[str, str], evidence: str | None = None) -> Check:
+    """A check passes only if `evidence`, a count on the replies, shows that the feature took part."""
+    if differing := [case for case, value in _hashed(replies).items() if value != expected.get(case)]:
+        return Check(name, "fail", f"these differ: {'; '.join(differing)}")
+    detail = f"{len(replies)} replies are equal to the bit"
+    if evidence is None:
+        return Check(name, "pass", detail)
+    count = sum(getattr(reply, evidence) for reply in replies.values())
+    return Check(name, "pass" if count else "untested", f"{detail}, with {count} {evidence.replace('_', ' ')}")
+
+
+def write_hashes(path: Path, hashes: Hashes) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(hashes)) + b"\n")
+
+
+def read_hashes(path: Path) -> Hashes:
+    try:
+        hashes = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Hashes)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProbeError(f"{path} is not a file from `tfrank verify --save`: {error}") from error
+    if hashes.version != HASHES_VERSION:
+        raise ProbeError(
+            f"{path} has version {hashes.version}, and this release reads {HASHES_VERSION}. Upgrade tfrank."
+        )
+    return hashes

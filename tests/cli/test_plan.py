@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from tensorfold.cli.main import app
+from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
+from tests.support.server import Server
+
+
+def plan(*flags):
+    return CliRunner().invoke(app, ["plan", *map(str, flags)])
+
+
+def bare(room_gib, context, fixed_mib, *flags):
+    figures = "--room-gib", room_gib, "--context", context, "--fixed-mib", fixed_mib
+    return json.loads(
+        plan("--json", "--page-rows", 512, "--token-bytes", 13056, "--parallel", 4, *figures, *flags).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("room_gib", "context", "fixed_mib", "asked_gib", "expected"),
+    [
+        (38.8, 1_048_576, 291, None, (12.44, 4098, 2)),
+        (38.8, 1_048_576, 291, 4, (4.00, 5452, 2)),
+        (39.6, 1_048_576, 291, None, (0.48, 6147, 3)),
+        (39.6, 1_048_576, 291, 4, (4.00, 5581, 2)),
+        (16.11, 262_144, 340, None, (2.34, 2052, 4)),
+        (16.11, 262_144, 340, 4, (4.00, 1785, 3)),
+    ],
+)
+def test_the_reference_figures(room_gib, context, fixed_mib, asked_gib, expected):
+    report = bare(room_gib, context, fixed_mib, *(["--prompt-cache-gib", asked_gib] if asked_gib else []))
+    assert (report["prompt_cache_gib"], report["pages"], report["windows"]) == expected
+
+
+def test_the_cliff_is_warned_of_and_a_window_comes_before_any_cache():
+    cliff = bare(39.6, 1_048_576, 291)
+    assert cliff["taken_gib"] == 15.52
+    assert "--prompt-cache-gib" in cliff["warning"]
+    assert bare(39.6, 1_048_576, 291, "--prompt-cache-gib", 1000)["pages"] == 2049 + 3
+
+
+def test_the_plan_is_what_a_launch_then_does(tiny_model):
+    flags = "--model", tiny_model, "--shares", "2,1,1", "--memory-gib", 0.001, "--drafter", tiny_model
+    report = json.loads(plan("--json", *flags).stdout)
+    with Server(*flags) as server:
+        status = server.ready().status()
+        assert plan(*flags).stdout.splitlines()[0].removeprefix("It fits: ") in server.log
+    assert [rank["weight_bytes"] for rank in report["ranks"]] == [rank["weight_bytes"] for rank in status["ranks"]]
+    assert report["context"] == status["max_model_len"]
+
+
+def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
+    flags = "--json", "--model", LARGER_MODEL, "--tp", 3, "--device-gib", 2
+    expected = json.loads(plan(*flags).stdout)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert json.loads(plan(*flags).stdout) == expected
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1 << 20
+    largest_bytes = max(rank["weight_bytes"] for rank in expected["ranks"])
+    assert expected["decode_ceiling_tokens_per_second"] == pytest.approx(1 / (largest_bytes / 273e9 + 130 * 15e-6))
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        (["--model", SMALL_MODEL, "--device-gib", 0.1], 1, "The weights take 0.25 GiB"),
+        (["--model", SMALL_MODEL, "--memory-gib", 0.01, "--context", 8192], 1, "Lower --context"),
+        (["--room-gib", 1], 2, "--token-bytes"),
+        (["--room-gib", "nan"], 2, "--room-gib"),
+    ],
+)
+def test_what_does_not_fit_or_make_sense_is_said_plainly(flags, status, named):
+    result = plan(*flags)
+    assert (result.exit_code, named in result.stderr) == (status, True)

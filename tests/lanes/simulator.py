@@ -1,0 +1,270 @@
+"""Runs the real lane code on a fake clock, against fake ranks, and checks it after every round.
+
+    python -m tests.lanes.simulator 17         replays seed 17
+    python -m tests.lanes.simulator 0 20000    runs a range of seeds
+
+The ranks' next token is a hash of the page contents that they can see, so a wrong, stale or
+overwritten page changes the reply. Each reply is compared with one worked out with no lanes at all.
+"""
+
+import random
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.drafts.model import DraftModel
+from tensorfold.lanes.fill import FillRules
+from tensorfold.lanes.job import Job
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.prompt_cache import PageKeys
+from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.stepper import Stepper
+from tensorfold.ranks.step import DRAFTER, TARGET, Capacity, Outcome, Step
+from tensorfold.ranks.step_rules import StepRules
+
+VOCABULARY = 12
+END_TOKEN = 0
+MAX_ROUNDS = 5000
+MAX_PASSED_OVER = 8  # stated here too, so that the checks don't follow a change in the code
+
+
+def row_content(earlier_rows, token):
+    return hash((*earlier_rows, token))
+
+
+def next_token(content, token, seed):
+    """Often predictable from the last token alone, so that copies land."""
+    noise = hash((content, seed))
+    return (token + 1) % (VOCABULARY - 1) + 1 if noise % 5 else noise // 5 % VOCABULARY
+
+
+def solo_run(prompt, max_length, seed, end_tokens):
+    """The tokens, and each prompt token's score."""
+    tokens, rows = list(prompt), []
+    for token in prompt:
+        rows.append(row_content(rows, token))
+    scores = [hash(pair) for pair in zip(rows, prompt[1:], strict=False)]
+    while len(tokens) < max_length:
+        tokens.append(next_token(rows[-1], tokens[-1], seed))
+        if tokens[-1] in end_tokens:
+            break
+        rows.append(row_content(rows, tokens[-1]))
+    return tokens, scores
+
+
+class FakeRanks:
+    def __init__(self, capacity, pages, rng=None, restore_failure_rate=0.0, drafter_error_rate=0.2):
+        self.now_s = 0.0
+        self.seconds = {TARGET: lambda rows: 0.03 + 0.002 * rows, DRAFTER: lambda rows: 0.005 + 0.0003 * rows}
+        self.before_step = lambda model, parts: None
+        self.steps = self.failed_restores = 0
+        self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
+        self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
+        self.restore_failure_rate, self._drafter_error_rate = restore_failure_rate, drafter_error_rate
+        self._contents, self._lanes = {}, {}
+
+    def run(self, model, parts):
+        self.before_step(model, parts)
+        self._rules.accept(Step(0, self.steps, "", model, parts))
+        self.steps += 1
+        self.now_s += self.seconds[model](sum(len(part.tokens) for part in parts))
+        picks, unrestored = [], []
+        for part in parts:
+            picks += self._run_part(model, part)
+            if model == TARGET and part.opening and part.position and self._rng.random() < self.restore_failure_rate:
+                unrestored.append(part.lane)
+                self.failed_restores += 1
+                picks[len(picks) - part.picks :] = [Pick(1)] * part.picks
+        return Outcome(picks, unrestored)
+
+    def _run_part(self, model, part):
+        if part.opening:
+            self._lanes[model, part.lane] = part.opening.sampling, [], list(part.opening.earlier_tokens)
+        sampling, page_table, history = self._lanes[model, part.lane]
+        page_table += part.new_pages
+        history[part.position :] = part.tokens
+        slots = [(model, page_table[row // self._page_rows], row % self._page_rows) for row in range(part.end)]
+        seen = [self._contents.get(slot, (-1, -1)) for slot in slots[: part.position]]
+        # A drafter that read the wrong pages would only draft worse, so its reads are checked here.
+        assert [token for _, token in seen] == history[: part.position], "a lane's pages hold other tokens"
+        rows = [content for content, _ in seen]
+        for slot, token in zip(slots[part.position :], part.tokens, strict=True):
+            rows.append(row_content(rows, token))
+            self._contents[slot] = rows[-1], token
+
+        scored = zip(rows[part.position :], part.scored_tokens, strict=False)
+        picks = [Pick(token, hash((content, token))) for content, token in scored]
+        for row in range(part.end - part.drawn_rows, part.end):
+            wrong = model == DRAFTER and self._rng.random() < self._drafter_error_rate
+            picks.append(Pick((next_token(rows[row], history[row], sampling.seed) + wrong) % VOCABULARY))
+        return picks
+
+
+def make_job(page_rows, prompt, reply_tokens, seed=0, **fields):
+    sampling = Sampling(seed=seed, prompt_length=len(prompt))
+    return Job(list(prompt), len(prompt) + reply_tokens, sampling, PageKeys(page_rows, prompt), **fields)
+
+
+def make_scheduler(capacity, pool, ranks, prompt_share=0.8, sources=()):
+    def costs(model):
+        return StepCosts({rows: ranks.seconds[model](rows) for rows in (1, 2, 4, 8, 16, 32, 512)})
+
+    stepper = Stepper(ranks.run, lambda: ranks.now_s)
+    known = {
+        "copies": Copies(),
+        "model": DraftModel(stepper, costs(DRAFTER), pool, capacity.page_rows, capacity.chunk_rows),
+    }
+    rules, pace = FillRules(capacity.chunk_rows, capacity.solo_rows, prompt_share), Pace(costs(TARGET), costs(TARGET))
+    return Scheduler(Lanes(capacity, pool), stepper, rules, pace, [known[name] for name in sources])
+
+
+@dataclass
+class Request:
+    expected_tokens: list
+    expected_scores: list | None
+    reply: list = field(default_factory=list)
+    endings: int = 0
+    passed_over: int = 0
+    own_yields: int = 0
+    yields_when_served: int = 0
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        chunk_rows = rng.choice([1, 2, 3, 8])
+        self.capacity = Capacity(
+            rng.randint(1, 6), chunk_rows, chunk_rows * rng.randint(1, 2), rng.choice([1, 2, 4]), 48
+        )
+        self.lane_pages = int(self.capacity.pages_for(self.capacity.window) * rng.choice([1, 1, 1.3, 2, 6]))
+        self.pool = PagePool(self.lane_pages, rng.choice([None, 0, 0, 5, 100]))
+        self.ranks = FakeRanks(self.capacity, self.pool.total, rng, rng.choice([0, 0.3]), rng.choice([0, 0.3, 1]))
+        self.ranks.before_step = self.check_fill_order
+        sources = [name for name in ("copies", "model") if rng.random() < 0.6]
+        self.scheduler = make_scheduler(self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources)
+        self.lanes = self.scheduler.lanes
+        self.requests = {}
+        self.seen = Counter()
+        self.yields = 0
+
+    def run(self):
+        rng = self.rng
+        to_come, arrival_rate, cancel_rate = rng.randint(1, 16), rng.choice([0.05, 0.3, 0.9]), rng.choice([0, 0, 0.03])
+        for _ in range(MAX_ROUNDS):
+            while to_come and (rng.random() < arrival_rate or not self.scheduler.has_work):
+                self.arrive()
+                to_come -= 1
+            if self.scheduler.has_work and rng.random() < cancel_rate:
+                self.cancel(rng.choice(self.lanes.running + self.lanes.waiting))
+            if self.scheduler.has_work:
+                for progress in self.scheduler.run_round():
+                    self.absorb(progress)
+            self.check_pages()
+            if not (to_come or self.scheduler.has_work):
+                break
+        assert [request.endings for request in self.requests.values()] == [1] * len(self.requests), "a request starved"
+        for job in self.requests:
+            self.seen.update(
+                yields=job.yields, cached=job.cached_tokens, accepted=job.accepted, overtaken=job.overtaken
+            )
+            self.seen.update(rejected=job.drafted - job.accepted)
+        self.seen["failed restores"] = self.ranks.failed_restores
+        return self.seen
+
+    def arrive(self):
+        rng, window = self.rng, self.capacity.window
+        earlier = rng.choice([[], *(job.tokens for job in self.requests)])
+        prefix = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
+        prompt = (prefix + rng.choices(range(VOCABULARY), k=rng.choice([0, 1, 3, 12, 40])))[: window - 1] or [1]
+        job = make_job(
+            self.capacity.page_rows,
+            prompt,
+            min(window - len(prompt), rng.choice([0, 1, 2, 10, window])),
+            seed=rng.randint(0, 2),
+            end_tokens=frozenset(rng.choice([[], [END_TOKEN]])),
+            scoring=rng.random() < 0.1,
+            reads_cache=rng.random() < 0.9,
+            drafts=rng.random() < 0.8,
+            background=rng.random() < 0.2,
+        )
+        tokens, scores = solo_run(prompt, job.max_length, job.sampling.seed, job.end_tokens)
+        self.requests[job] = Request(tokens, scores if job.scoring else None, reply=list(prompt))
+        self.lanes.add(job)
+
+    def cancel(self, job):
+        self.lanes.remove(job)
+        self.requests[job].endings += 1
+        self.seen["cancels"] += 1
+
+    def absorb(self, progress):
+        request = self.requests[progress.job]
+        assert request.endings == 0, "a request went on after its end"
+        request.reply += [pick.token for pick in progress.picks]
+        assert request.reply == request.expected_tokens[: len(request.reply)], "a reply differs from its solo run"
+        if request.expected_scores is not None:
+            assert [pick.logprob for pick in progress.job.prompt_picks] == request.expected_scores
+        assert (progress.finish_reason is not None) == (request.reply == request.expected_tokens)
+        request.endings += progress.finish_reason is not None
+
+    def check_pages(self):
+        pool, holders = self.pool, Counter(page for job in self.lanes.running for page in job.pages)
+        assert pool.live == len(holders) <= self.lane_pages, "pages are not conserved"
+        assert pool.live + pool.cached + pool.free == pool.total, "pages are not conserved"
+        assert not any(job.pages for job in self.lanes.waiting)
+        assert all(job.overtaken <= 8 for job in self.lanes.waiting), "a request was overtaken for too long"
+        for job in self.lanes.running:
+            unfinished = job.pages[job.target.computed // self.capacity.page_rows :]
+            assert all(holders[page] == 1 and page not in pool.cache for page in unfinished), (
+                "an unfinished page is shared"
+            )
+
+    def check_fill_order(self, model, parts):
+        if model != TARGET:
+            return
+        by_lane = {job.lane: job for job in self.lanes.running}
+        served = [by_lane[part.lane] for part in parts if part.drawn_rows < len(part.tokens)]
+        following = [job for job in by_lane.values() if len(job.pages) < job.shared_pages]
+        passed = [job for job in by_lane.values() if not job.decoding and job not in served + following]
+        self.seen["follows"] += len(following)
+        yields = sum(job.yields for job in self.requests)
+        intact, self.yields = yields == self.yields, yields  # a yield may have taken the chosen prompt out of the step
+        for job in passed if served else []:
+            request = self.requests[job]
+            if job.yields != request.own_yields:  # it has been back in the queue
+                request.passed_over, request.own_yields = 0, job.yields
+            # Streams may hold a long prompt back, and then a lower-ranked one can go.
+            held_back = len(parts) > len(served) and job.rows_left > self.capacity.chunk_rows
+            if intact and not held_back and not self.may_have_aged(served[0]):
+                assert (served[0].background, served[0].rows_left) <= (job.background, job.rows_left), (
+                    "wrong fill order"
+                )
+            request.passed_over += intact
+            self.seen["aged"] += request.passed_over >= MAX_PASSED_OVER
+            assert request.passed_over <= MAX_PASSED_OVER + self.capacity.lanes, "a prompt was passed over for too long"
+        for job in served:
+            self.requests[job].passed_over, self.requests[job].yields_when_served = 0, yields
+
+    def may_have_aged(self, job):
+        """Each yield may hide a choice from this count: the prompt that was chosen never ran."""
+        request = self.requests[job]
+        return request.passed_over + self.yields - request.yields_when_served >= MAX_PASSED_OVER
+
+
+def simulate(seeds):
+    """Returns counts of what happened, so that a caller can tell that the seeds reached everything."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += Simulation(seed).run()
+        except Exception as error:
+            raise AssertionError(f"{error!r}. Replay it with: python -m tests.lanes.simulator {seed}") from error
+    return seen
+
+
+if __name__ == "__main__":
+    first, *rest = map(int, sys.argv[1:])
+    print(dict(simulate(range(first, rest[0] if rest else first + 1))))

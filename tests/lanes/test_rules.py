@@ -1,0 +1,180 @@
+"""The lane rules one at a time, on the simulator's ranks and clock."""
+
+import itertools
+import random
+
+import pytest
+
+from tensorfold.lanes.drafts.depth import Odds
+from tensorfold.lanes.pages import PagePool
+from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
+from tests.lanes.simulator import VOCABULARY, FakeRanks, make_job, make_scheduler
+
+PAGE_ROWS, CHUNK_ROWS = 4, 16
+
+
+class Rig:
+    def __init__(self, lanes=4, pages=1000, cache_pages=0, drafter_error_rate=0.2, seconds=None, **scheduling):
+        capacity = Capacity(lanes, CHUNK_ROWS, 2 * CHUNK_ROWS, PAGE_ROWS, window=1000)
+        self.pool = PagePool(pages, cache_pages)
+        self.ranks = FakeRanks(capacity, self.pool.total, drafter_error_rate=drafter_error_rate)
+        self.ranks.seconds |= seconds or {}
+        self.scheduler = make_scheduler(capacity, self.pool, self.ranks, **scheduling)
+        self.steps = []  # of the target: rows by job
+        self.ranks.before_step = self._note
+        self._rng = random.Random(0)
+
+    def _note(self, model, parts):
+        by_lane = {job.lane: job for job in self.scheduler.lanes.running}
+        if model == TARGET:
+            self.steps.append({by_lane[part.lane]: len(part.tokens) for part in parts})
+
+    def text(self, length):
+        return self._rng.choices(range(VOCABULARY), k=length)
+
+    def add(self, prompt, reply_tokens=1, **fields):
+        job = make_job(PAGE_ROWS, self.text(prompt) if isinstance(prompt, int) else prompt, reply_tokens, **fields)
+        self.scheduler.lanes.add(job)
+        return job
+
+    def run(self, rounds=None, until=None):
+        for _ in range(rounds or 10_000):
+            if self.scheduler.has_work and (until is None or len(until.tokens) < until.max_length):
+                self.scheduler.run_round()
+
+    def rows_of(self, job):
+        return [step.get(job, 0) for step in self.steps]
+
+
+def test_a_cached_turn_goes_alone_ahead_of_a_shorter_cold_prompt():
+    rig = Rig()
+    history = rig.add(400, 9)
+    rig.run()
+    cold = rig.add(200)
+    rig.run(1)
+    turn = rig.add(history.tokens + rig.text(5))
+    rig.run(2)
+    assert turn.cached_tokens == 408  # the reply's pages too
+    assert rig.steps[-3:] == [{cold: 32}, {turn: 6}, {cold: 32}]
+
+
+def test_a_failed_restore_forfeits_the_credit():
+    rig = Rig()
+    history = rig.add(400)
+    rig.run()
+    rig.ranks.restore_failure_rate = 1
+    turn, cold = rig.add(history.tokens), rig.add(64)
+    rig.run(4)
+    assert rig.steps[-3:] == [{cold: 32}, {cold: 32}, {turn: 32}]
+    assert turn.cached_tokens == 0
+
+
+def test_background_waits_but_gets_every_ninth_step():
+    rig = Rig()
+    background, foreground = rig.add(100, background=True), rig.add(900)
+    rig.run(18)
+    assert rig.rows_of(background) == ([0] * 8 + [32]) * 2
+    assert rig.rows_of(foreground) == ([32] * 8 + [0]) * 2
+
+
+def test_requests_with_one_prefix_fill_it_once():
+    rig = Rig()
+    prefix = rig.text(200)
+    jobs = [rig.add([*prefix, token, token]) for token in range(3)]
+    rig.run()
+    assert [sum(rig.rows_of(job)) for job in jobs] == [202, 2, 2]
+    assert [job.cached_tokens for job in jobs] == [0, 200, 200]
+
+
+def test_eviction_takes_the_tail_of_the_least_recently_used():
+    rig = Rig(pages=25)
+    older, newer = rig.text(41), rig.text(41)
+    for prompt in (older, newer, older, rig.text(32)):
+        rig.add(prompt)
+        rig.run()
+    probes = [rig.add(prompt, 0) for prompt in (newer, older)]
+    rig.run(1)
+    assert [job.cached_tokens for job in probes] == [28, 40]
+
+
+def test_the_cache_keeps_its_guaranteed_pages_while_lanes_use_all_of_theirs():
+    rig = Rig(pages=25, cache_pages=10)
+    kept = rig.add(41)
+    rig.run()
+    rig.add(60, 40)
+    rig.run()
+    again = rig.add(kept.tokens[:41])
+    rig.run()
+    assert again.cached_tokens == 40
+
+
+def test_a_background_lane_yields_before_a_newer_foreground_one():
+    rig = Rig(pages=20)
+    background, foreground = rig.add(8, 60, background=True), rig.add(8, 60)
+    rig.run()
+    assert (background.yields > 0, foreground.yields) == (True, 0)
+
+
+def test_small_requests_pass_one_that_does_not_fit_but_only_eight_do():
+    rig = Rig(pages=50)
+    rig.add(100, 60)
+    large, small = rig.add(150), [rig.add(3) for _ in range(12)]
+    rig.run(50)
+    assert (large.lane, sum(any(rig.rows_of(job)) for job in small)) == (None, 8)
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 0.8])
+def test_a_long_prompt_gets_its_share_of_the_time_beside_a_stream(share):
+    rig = Rig(prompt_share=share)
+    stream = rig.add(1, 900)
+    prompt = rig.add(800)
+    rig.run(until=prompt)
+    assert all(rig.rows_of(stream))
+    assert max(rig.rows_of(prompt)) == CHUNK_ROWS
+    prompt_s = sum(rig.ranks.seconds[TARGET](rows + 1) for rows in rig.rows_of(prompt) if rows)
+    assert prompt_s / rig.ranks.now_s == pytest.approx(share, abs=0.02)
+
+
+def test_nearly_finished_replies_go_first_for_a_quarter_of_the_prompts_time_at_most():
+    rig = Rig(prompt_share=1)
+    reply, prompt = rig.add(1, 10), rig.add(800)
+    rig.run(until=reply)
+    assert not any(rig.rows_of(prompt))
+    while len(prompt.tokens) < prompt.max_length:
+        rig.run(until=rig.add(1, 5))
+    own_s = 800 / CHUNK_ROWS * rig.ranks.seconds[TARGET](CHUNK_ROWS)
+    lent_s = rig.rows_of(prompt).count(0) * rig.ranks.seconds[TARGET](1)
+    assert 0.15 * own_s < lent_s < 0.25 * own_s + 0.2  # the last reply may outlive the prompt
+
+
+def test_chances_move_only_at_the_depths_that_were_reached():
+    odds = Odds()
+    odds.learn(drafted=4, accepted=1)
+    assert odds.chances[:3] == pytest.approx([0.85 + 0.08 * 0.15, 0.75 * 0.92, 0.7])
+
+
+def test_a_good_drafter_goes_deep_and_a_costly_one_is_left_alone():
+    rig = Rig(sources=["model"], drafter_error_rate=0)
+    job = rig.add(4, 400)
+    rig.run()
+    assert min(rig.rows_of(job)[-5:-1]) >= 5
+
+    rig = Rig(sources=["model"], drafter_error_rate=0, seconds={DRAFTER: lambda rows: 0.03 + 0.002 * rows})
+    job = rig.add(4, 400)
+    rig.run()
+    assert job.drafted == 0
+
+
+def test_while_plain_wins_probes_come_ever_more_rarely():
+    rig = Rig(sources=["model"], drafter_error_rate=1, seconds={DRAFTER: lambda rows: 0.0005 + 0.00001 * rows})
+    job = rig.add(4, 500)
+    rig.run()
+    plain_runs = [len(list(run)) for rows, run in itertools.groupby(rig.rows_of(job)) if rows == 1]
+    assert plain_runs[:6] == [8, 16, 32, 64, 128, 128]
+
+
+def test_a_stream_that_declines_drafts_gets_none():
+    rig = Rig(sources=["model"], drafter_error_rate=0)
+    wanted, declined = rig.add(4, 300), rig.add(4, 300, drafts=False)
+    rig.run()
+    assert (wanted.accepted > 200, declined.drafted) == (True, 0)

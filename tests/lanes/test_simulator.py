@@ -1,0 +1,39 @@
+import pytest
+
+from tensorfold.lanes import fill
+from tensorfold.lanes.pages import PagePool
+from tests.lanes.simulator import simulate
+
+QUICK_SEEDS = range(600)
+
+
+def test_a_quick_batch_passes_and_reaches_every_rule():
+    assert set(simulate(QUICK_SEEDS)) == {
+        *("accepted", "rejected", "cached", "follows", "yields", "overtaken", "aged", "cancels", "failed restores")
+    }
+
+
+def leak_a_page(monkeypatch):
+    give_back = PagePool.give_back
+    monkeypatch.setattr(PagePool, "give_back", lambda pool, pages, keys: give_back(pool, pages[:9], keys))
+
+
+def rank_by_the_whole_prompt(monkeypatch):
+    fill_rank = fill.fill_rank
+    monkeypatch.setattr(fill, "fill_rank", lambda job: (*fill_rank(job)[:2], len(job.tokens)))
+
+
+def never_age(monkeypatch):
+    monkeypatch.setattr(fill, "MAX_PASSED_OVER", 10**9)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [(leak_a_page, "not conserved"), (rank_by_the_whole_prompt, "wrong fill order"), (never_age, "passed over")],
+)
+def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom) as failure:
+        simulate(QUICK_SEEDS)
+    with pytest.raises(AssertionError, match=symptom):
+        simulate([int(str(failure.value).split()[-1])])
