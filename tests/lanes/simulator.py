@@ -64,7 +64,7 @@ class FakeRanks:
         self.steps = self.failed_restores = 0
         self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
         self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
-        self.restore_failure_rate, self._drafter_error_rate = restore_failure_rate, drafter_error_rate
+        self.restore_failure_rate, self.drafter_error_rate = restore_failure_rate, drafter_error_rate
         self._contents, self._lanes = {}, {}
 
     def run(self, model, parts):
@@ -99,7 +99,7 @@ class FakeRanks:
         scored = zip(rows[part.position :], part.scored_tokens, strict=False)
         picks = [Pick(token, hash((content, token))) for content, token in scored]
         for row in range(part.end - part.drawn_rows, part.end):
-            wrong = model == DRAFTER and self._rng.random() < self._drafter_error_rate
+            wrong = model == DRAFTER and self._rng.random() < self.drafter_error_rate
             picks.append(Pick((next_token(rows[row], history[row], sampling.seed) + wrong) % VOCABULARY))
         return picks
 

@@ -162,7 +162,21 @@ def test_a_good_drafter_goes_deep_and_a_costly_one_is_left_alone():
     rig = Rig(sources=["model"], drafter_error_rate=0, seconds={DRAFTER: lambda rows: 0.03 + 0.002 * rows})
     job = rig.add(4, 400)
     rig.run()
-    assert job.drafted == 0
+    assert rig.ranks.now_s < 1.03 * 400 * rig.ranks.seconds[TARGET](1)
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_a_drafter_that_never_lands_costs_under_three_percent_and_is_used_once_it_does(lanes):
+    def serve(rig):
+        jobs = [rig.add(1, 60) for _ in range(20 * lanes)]
+        rig.run()
+        return sum(job.accepted for job in jobs) / (60 * len(jobs))
+
+    plain, drafted = Rig(lanes), Rig(lanes, sources=["model"], drafter_error_rate=1)
+    assert serve(plain) == 0 <= serve(drafted) < 0.01
+    assert drafted.ranks.now_s < 1.03 * plain.ranks.now_s
+    drafted.ranks.drafter_error_rate = 0
+    assert serve(drafted) > 0.4
 
 
 def test_while_plain_wins_probes_come_ever_more_rarely():
