@@ -41,12 +41,12 @@ def bench(
         if not counts or not all(count.isdecimal() and 1 <= int(count) <= 1024 for count in counts):
             raise SettingsError(f"--concurrency takes numbers from 1 to 1024, as in 1,4,8, and not {concurrency!r}.")
         client = Client(url, api_key, model, extra_fields={} if drafts else {"draft": False})
-        prompt_tokens = min(prompt_tokens, (client.window or 2 * prompt_tokens) // 2)
         loads = Bench(client)
-        loads.streams(1, 2)  # warms the server up
+        tokens_per_word = loads.tokens_per_word()  # which also warms the server up
+        words = int(min(prompt_tokens, (client.window or 4 * prompt_tokens) / 4) / tokens_per_word)
         for count in map(int, counts):
             report["streams"].append(show("Streams at once", loads.streams(count, tokens)))
-        report["prompts"] = show("A long prompt, cold and then cached", loads.cold_and_cached(prompt_tokens))
-        report["agents"] = show("Agents beside a cold prompt", loads.agent_mix(prompt_tokens))
+        report["prompts"] = show("A long prompt, cold and then cached", loads.cold_and_cached(words))
+        report["agents"] = show("Agents beside a cold prompt", loads.agent_mix(words))
     if json:
         print_json({"url": client.url, "model": client.model, **report})

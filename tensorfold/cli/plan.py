@@ -13,6 +13,8 @@ from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
 
 GB10_BANDWIDTH_GB_S = 273.0
 ROCE_EXCHANGE_US = 15.0
+_MODEL_FLAGS = "model", "revision", "drafter", "tp", "shares", "memory_gib", "device_gib"
+_BARE_FLAGS = "page_rows", "fixed_mib"
 
 
 def _amount(metavar: str, description: str, least: float = 0) -> Any:
@@ -56,7 +58,14 @@ def plan(
     with plain_errors():
         settings = flags.settings_of(invocation)
         details: dict[str, Any] = {}
-        if room_gib is None and token_bytes is None:
+        bare = room_gib is not None or token_bytes is not None
+        for name in _MODEL_FLAGS if bare else _BARE_FLAGS:
+            if getattr(invocation.get_parameter_source(name), "name", "") == "COMMANDLINE":
+                raise SettingsError(
+                    f"--{name.replace('_', '-')} has no use {'with' if bare else 'without'} --room-gib and "
+                    "--token-bytes. Plan from a model or from bare figures."
+                )
+        if not bare:
             memory, details = _plan_model(settings, device_gib, bandwidth_gb_s, exchange_us)
         elif room_gib is None or token_bytes is None or context is None:
             raise SettingsError("A plan from bare figures needs --room-gib, --token-bytes and --context.")

@@ -9,6 +9,7 @@ import typer
 from tensorfold.cli import flags
 from tensorfold.cli.flags import option
 from tensorfold.cli.reporting import EXIT_FAILED, plain_errors, print_json
+from tensorfold.errors import SettingsError
 
 
 def verify(
@@ -29,6 +30,8 @@ def verify(
     from tensorfold.probe.client import Client
 
     with plain_errors():
+        if save is not None and not save.parent.is_dir():
+            raise SettingsError(f"--save names a file in {save.parent}, which is no folder.")
         saved = None if compare is None else contract.read_hashes(compare)
         verifier = contract.Verifier(Client(url, api_key))
         checks = []

@@ -19,6 +19,11 @@ def plan_for(
         raise StartError(f"--context is {settings.context:,}, past the model's window of {window:,} tokens. Lower it.")
     page_bytes = max(rank.page_bytes for rank in ranks)
     measured_bytes = 0 if free_bytes is None else int(_pages_that_fit(ranks, free_bytes, one_host) * page_bytes)
+    if free_bytes is not None and (settings.memory_gib or 0) * GIB * (1 - RESERVED_SHARE) > measured_bytes:
+        raise StartError(
+            f"--memory-gib is {settings.memory_gib:g}, more than the weights leave free. "
+            f"Lower --memory-gib to {measured_bytes / GIB:.3g}, or leave it out."
+        )
     return plan_memory(
         measured_bytes if settings.memory_gib is None else int(settings.memory_gib * GIB),
         context=settings.context or window,

@@ -22,7 +22,7 @@ class Lanes:
         self._free_lanes = list(reversed(range(capacity.lanes)))
         self._fillers: dict[PageKey, Job] = {}  # who is about to compute each prompt page
         self._arrivals = itertools.count()
-        self._worth_trying = False  # a try costs a walk along the prompt, so try only after a change
+        self._worth_trying = False  # only after an arrival or an ending
 
     def add(self, job: Job) -> None:
         job.arrival = next(self._arrivals)
@@ -43,27 +43,24 @@ class Lanes:
         spare = self.pool.available - sum(self._pages_to_come(job) + 1 for job in self.running)
         passed: list[Job] = []
         for job in self.waiting[: LOOK_AHEAD + len(self._free_lanes)]:
-            shared_pages, already_held = self._find_shared_pages(job)
-            needed = self._capacity.pages_for(len(job.tokens)) - already_held
-            if needed <= spare:
-                self._seat(job, shared_pages)
-                spare -= needed + 1
+            if (taken := self._try_to_seat(job, spare)) is None:
+                passed.append(job)
+            else:
+                spare -= taken + 1
                 for earlier in passed:
                     earlier.overtaken += 1
-            else:
-                passed.append(job)
             if not self._free_lanes or any(earlier.overtaken >= MAX_OVERTAKEN for earlier in passed):
                 return
 
-    def is_following(self, job: Job) -> bool:
-        """Whether the job waits for pages that another lane is filling. It takes those that are ready."""
+    def follow(self, job: Job) -> Job | None:
+        """Takes those of the job's shared pages that are ready. Returns the lane that is filling the next."""
         if job.target.begun:
-            return False
+            return None
         while len(job.pages) < job.shared_pages:
             key = job.keys[len(job.pages)]
             page = self.pool.cache.find(key)
             if page is None and key in self._fillers:
-                return True
+                return self._fillers[key]
             if page is None or not (self.pool.is_live(page) or self.pool.available > 0):
                 job.shared_pages = len(job.pages)  # its filler has gone, so it fills the rest itself
                 self._claim_prompt_pages(job)
@@ -75,7 +72,7 @@ class Lanes:
             job.target.computed += self._capacity.page_rows
             if job.yields == 0:
                 job.cached_tokens = job.target.computed
-        return False
+        return None
 
     def grow(self, job: Job, rows: int) -> bool:
         """Gives the job pages for `rows` rows. The lowest-ranked lanes yield theirs, perhaps its own."""
@@ -109,6 +106,19 @@ class Lanes:
         job.target.computed = 0
         self._drop_pages(job)
 
+    def _try_to_seat(self, job: Job, spare: int) -> int | None:
+        """Returns how many spare pages the job took, if it fits."""
+        if job.refused_with_spare is not None and spare <= job.refused_with_spare:
+            return None  # without another walk along its prompt
+        shared_pages, already_held = self._find_shared_pages(job)
+        needed = self._capacity.pages_for(len(job.tokens)) - already_held
+        if needed > spare:
+            job.refused_with_spare = spare
+            return None
+        job.refused_with_spare = None
+        self._seat(job, shared_pages)
+        return needed
+
     def _find_shared_pages(self, job: Job) -> tuple[int, int]:
         """How many of its first pages the job need not compute, and how many of those lanes pay for already."""
         shared = already_held = 0
@@ -134,7 +144,7 @@ class Lanes:
         self.running.append(job)
         job.lane, job.shared_pages, job.passed_over = self._free_lanes.pop(), shared_pages, 0
         self._claim_prompt_pages(job)
-        self.is_following(job)
+        self.follow(job)
 
     def _claim_prompt_pages(self, job: Job) -> None:
         if self.pool.caching:

@@ -1,5 +1,6 @@
 """Which prompts get rows in a step, and when a long one leaves the step to the streams."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensorfold.lanes.costs import StepCosts
@@ -31,8 +32,12 @@ class Filler:
         self._long_step = False
         self._lenders: list[Job] = []
 
-    def choose(self, prompts: list[Job], streams: list[Job]) -> dict[Job, int]:
-        """Rows for each prompt that gets some, in order."""
+    def choose(self, prompts: list[Job], streams: list[Job], fillers: Mapping[Job, Job]) -> dict[Job, int]:
+        """Rows for each prompt that gets some, in order. `fillers` says whose pages each follower waits for."""
+        ranks = {job: fill_rank(job) for job in prompts}
+        for follower, filler in fillers.items():
+            if filler in ranks:  # or else a follower would wait at its filler's rank
+                ranks[filler] = min(ranks[filler], fill_rank(follower))
         if not streams or not prompts:
             self._owed_to_streams_s = 0.0
         round_s = self._decode_costs.seconds(len(streams))
@@ -41,16 +46,16 @@ class Filler:
         chosen: dict[Job, int] = {}
         self._long_step, self._lenders = False, []
 
-        for job in sorted(prompts, key=fill_rank):
+        for job in sorted(prompts, key=ranks.__getitem__):
             if job.rows_left <= self._short_rows:
                 if streams and len(chosen) >= MAX_SHORT_PROMPTS:
                     break
+            elif self._owed_to_streams_s > 0:
+                continue
             elif job.passed_over >= MAX_PASSED_OVER:
                 self._long_step = True
             elif chosen and not self._long_step:
                 break  # short prompts get their first token without waiting for a long one's rows
-            elif self._owed_to_streams_s > 0:
-                continue
             elif streams and soonest_end_s <= self._can_lend_s(job):
                 self._lenders.append(job)
                 continue

@@ -39,6 +39,7 @@ class Job:
     # Its place in line.
     arrival: int = 0
     overtaken: int = 0  # by later arrivals, while it waited for pages
+    refused_with_spare: int | None = None  # the spare pages when it last didn't fit
     passed_over: int = 0  # by other prompts, since it last had rows
     yields: int = 0
     lent_s: float = 0.0  # of its prompt's time, to replies that were nearly finished

@@ -18,6 +18,7 @@ class MemoryPlan:
     windows: int
     cache_bytes: int | None  # what the cache is guaranteed; None if it is off
     taken_bytes: int  # how much larger that would be with one window only
+    asked_cache_bytes: int | None
 
     @property
     def cache_pages(self) -> int | None:
@@ -30,6 +31,8 @@ class MemoryPlan:
         return f"{pages} hold {windows} | prompt cache {cache}"
 
     def warning(self) -> str | None:
+        if (self.cache_bytes or 0) < (self.asked_cache_bytes or 0):
+            return f"--prompt-cache-gib is cut to {(self.cache_bytes or 0) / GIB:.2f}, since one window comes first."
         if not self.taken_bytes or (self.cache_pages or 0) * self.page_rows >= self.context:
             return None
         return (
@@ -60,7 +63,7 @@ def plan_memory(
     if context > most_context:
         raise StartError(
             f"A window of {context:,} tokens needs {window_bytes / GIB:.3g} GiB a rank, and there is room for "
-            f"{room_bytes / GIB:.3g} GiB ({max(0, most_context):,} tokens). Lower --context or raise --memory-gib."
+            f"{room_bytes / GIB:.3g} GiB ({max(0, most_context):,} tokens). Lower --context, or give it more room."
         )
 
     if asked_cache_bytes is None:
@@ -78,4 +81,5 @@ def plan_memory(
         pages // window_pages,
         None if asked_cache_bytes == 0 else cache_bytes,
         taken_bytes,
+        asked_cache_bytes,
     )

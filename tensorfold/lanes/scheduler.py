@@ -71,9 +71,10 @@ class Scheduler:
     def _plan(self) -> tuple[list[Job], dict[Job, int]]:
         """The lanes that decode and the prompts that fill, all with the pages that they need."""
         self.lanes.admit()
-        ready = [job for job in self.lanes.running if not self.lanes.is_following(job)]
+        fillers = {job: filler for job in self.lanes.running if (filler := self.lanes.follow(job))}
+        ready = [job for job in self.lanes.running if job not in fillers]
         streams = [job for job in ready if job.decoding]
-        prompt_rows = self._filler.choose([job for job in ready if not job.decoding], streams)
+        prompt_rows = self._filler.choose([job for job in ready if not job.decoding], streams, fillers)
         for job, rows in (dict.fromkeys(streams, 1) | prompt_rows).items():
             self.lanes.grow(job, job.target.computed + rows)
         return (

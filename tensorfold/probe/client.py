@@ -59,6 +59,8 @@ class Client:
     ) -> None:
         """`extra_fields` go with every request to a TensorFold server. Others might refuse them."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if not (api_key or "").isascii():
+            raise ProbeError("--api-key has characters that an HTTP header can't carry. Check it.")
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(TIMEOUT_S, connect=10),
@@ -88,7 +90,7 @@ class Client:
             with self._http.stream("POST", f"{self.url}/v1/completions", json=body) as response:
                 for line in _accepted(response).iter_lines():
                     if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                        _absorb(reply, msgspec.json.decode(data))
+                        _absorb(reply, msgspec.json.decode(data, type=dict[str, Any]))
         except (httpx.HTTPError, msgspec.DecodeError) as error:
             raise ProbeError(f"A request to {self.url} failed: {error}") from error
         if not reply.arrivals_s:
@@ -97,6 +99,8 @@ class Client:
 
 
 def _accepted(response: httpx.Response) -> httpx.Response:
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise ProbeError(f"{response.url} answered 401. Give its key with --api-key.")
     if not response.is_success:
         raise ProbeError(
             f"{response.url} answered {response.status_code}: {response.read().decode(errors='replace')[:300]}"
@@ -108,8 +112,8 @@ def _absorb(reply: TimedReply, chunk: dict[str, Any]) -> None:
     if chunk.get("error"):
         raise ProbeError(f"The server ended a stream with an error: {chunk['error']}")
     for choice in chunk.get("choices") or []:
-        # Some servers close with an empty chunk, which is no token.
-        if choice.get("text") or not (choice.get("finish_reason") and reply.arrivals_s):
+        # Some servers open or close with an empty chunk, which is no token unless it is the only one.
+        if choice.get("text") or (choice.get("finish_reason") and not reply.arrivals_s):
             reply.arrivals_s.append(time.perf_counter())
         reply.text += choice.get("text") or ""
         reply.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or []

@@ -1,6 +1,7 @@
 """Proves the exactness contract against a running server, by asking for the same replies in several ways."""
 
 import hashlib
+import itertools
 import secrets
 from collections.abc import Iterator
 from functools import partial
@@ -52,20 +53,26 @@ class Verifier:
         self.hashes = Hashes(HASHES_VERSION, client.model, _hashed(self._plain))
 
     def checks(self, saved: Hashes | None = None) -> Iterator[Check]:
-        yield _compare("concurrent = solo", self._all_at_once(_Way()), self.hashes.replies)
+        expected = self.hashes.replies
+        concurrent = self._all_at_once(_Way())
+        yield _compare("concurrent = solo", concurrent, expected, overlaps=_overlaps(concurrent))
 
         cached = {case: self._ask(case, _Way(cache_prompt=True)) for case in CASES}
-        yield _compare("resumed = fresh", cached, self.hashes.replies, "cached_tokens")
+        yield _compare("resumed = fresh", cached, expected, cached_tokens=_cached_tokens(cached))
 
         turns = {case: self._plain[case].text + f"\n{secrets.token_hex(4)}" for case in CASES}
         resumed = {case: self._ask(case, _Way(cache_prompt=True), turns[case]) for case in CASES}
         fresh = {case: self._ask(case, _Way(), turns[case]) for case in CASES}
-        yield _compare("resumed after a reply = fresh", resumed, _hashed(fresh), "cached_tokens")
+        of_replies = sum(max(0, resumed[case].cached_tokens - self._plain[case].prompt_tokens) for case in CASES)
+        yield _compare("resumed after a reply = fresh", resumed, _hashed(fresh), cached_reply_tokens=of_replies)
 
         drafted = {case: self._ask(case, _Way(draft=True)) for case in CASES}
-        yield _compare("drafted = plain", drafted, self.hashes.replies, "drafted_tokens")
+        drafts = sum(reply.drafted_tokens for reply in drafted.values())
+        yield _compare("drafted = plain", drafted, expected, drafted_tokens=drafts)
+
+        mixed = self._all_at_once(_Way(cache_prompt=True, draft=True))
         yield _compare(
-            "all together = plain", self._all_at_once(_Way(cache_prompt=True, draft=True)), self.hashes.replies
+            "all together = plain", mixed, expected, overlaps=_overlaps(mixed), cached_tokens=_cached_tokens(mixed)
         )
         if saved is not None:
             yield _compare(f"this deployment = the saved one ({saved.model})", self._plain, saved.replies)
@@ -93,15 +100,25 @@ def _hashed(replies: dict[str, TimedReply]) -> dict[str, str]:
     }
 
 
-def _compare(name: str, replies: dict[str, TimedReply], expected: dict[str, str], evidence: str | None = None) -> Check:
-    """A check passes only if `evidence`, a count on the replies, shows that the feature took part."""
+def _overlaps(replies: dict[str, TimedReply]) -> int:
+    """Pairs in which one reply was half done while the other was under way."""
+    return sum(
+        one.arrivals_s[0] < other.arrivals_s[len(other.arrivals_s) // 2] < one.arrivals_s[-1]
+        for one, other in itertools.permutations(replies.values(), 2)
+    )
+
+
+def _cached_tokens(replies: dict[str, TimedReply]) -> int:
+    return sum(reply.cached_tokens for reply in replies.values())
+
+
+def _compare(name: str, replies: dict[str, TimedReply], expected: dict[str, str], **evidence: int) -> Check:
+    """A check passes only if each count in `evidence` shows that a feature took part."""
     if differing := [case for case, value in _hashed(replies).items() if value != expected.get(case)]:
         return Check(name, "fail", f"these differ: {'; '.join(differing)}")
-    detail = f"{len(replies)} replies are equal to the bit"
-    if evidence is None:
-        return Check(name, "pass", detail)
-    count = sum(getattr(reply, evidence) for reply in replies.values())
-    return Check(name, "pass" if count else "untested", f"{detail}, with {count} {evidence.replace('_', ' ')}")
+    counts = (f"{count} {what.replace('_', ' ')}" for what, count in evidence.items())
+    detail = "; ".join([f"{len(replies)} replies are equal to the bit", *counts])
+    return Check(name, "pass" if all(evidence.values()) else "untested", detail)
 
 
 def write_hashes(path: Path, hashes: Hashes) -> None:

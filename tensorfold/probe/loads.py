@@ -57,6 +57,9 @@ class Bench:
     def __init__(self, client: Client, seed: int | None = None) -> None:
         self._complete, self._rng = client.complete, random.Random(seed)
 
+    def tokens_per_word(self) -> int:
+        return max(1, round(self._complete(filler(TURN_TOKENS, self._rng), 2).prompt_tokens / TURN_TOKENS))
+
     def streams(self, count: int, tokens: int) -> dict[str, float]:
         """Throughput is over all streams, from the first token of any to the last of all."""
         replies = at_once(partial(self._complete, filler(8, self._rng), tokens) for _ in range(count))

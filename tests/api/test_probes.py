@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from tensorfold.cli.main import app
-from tests.support.server import free_port
+from tests.support.server import Server, free_port
 
 REPETITIVE = "one two three four five six. " * 6
 
@@ -58,6 +58,12 @@ def test_verify_passes_saves_and_notices_a_differing_deployment(server, tmp_path
     result = tfrank("verify", server, "--compare", saved)
     assert result.exit_code == 1
     assert result.stdout.splitlines()[-1].endswith("these differ: code, sampled")
+
+
+def test_verify_calls_a_feature_that_is_off_untested():
+    with Server("--parallel", 1, "--no-drafts", "--prompt-cache-gib", 0, api_key="secret") as server:
+        checks = json.loads(tfrank("verify", server.ready(), "--json").stdout)["checks"]
+    assert [check["result"] for check in checks] == ["untested"] * 5
 
 
 def test_bench_reports_each_load(server):

@@ -39,7 +39,8 @@ def test_the_cliff_is_warned_of_and_a_window_comes_before_any_cache():
     cliff = bare(39.6, 1_048_576, 291)
     assert cliff["taken_gib"] == 15.52
     assert "--prompt-cache-gib" in cliff["warning"]
-    assert bare(39.6, 1_048_576, 291, "--prompt-cache-gib", 1000)["pages"] == 2049 + 3
+    greedy = bare(39.6, 1_048_576, 291, "--prompt-cache-gib", 1000)
+    assert (greedy["pages"], "is cut to" in greedy["warning"]) == (2049 + 3, True)
 
 
 def test_the_plan_is_what_a_launch_then_does(tiny_model):
@@ -67,6 +68,8 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
     [
         (["--model", SMALL_MODEL, "--device-gib", 0.1], 1, "The weights take 0.25 GiB"),
         (["--model", SMALL_MODEL, "--memory-gib", 0.01, "--context", 8192], 1, "Lower --context"),
+        (["--model", SMALL_MODEL, "--device-gib", 1, "--memory-gib", 100], 1, "Lower --memory-gib"),
+        (["--model", SMALL_MODEL, "--page-rows", 512], 2, "--page-rows has no use"),
         (["--room-gib", 1], 2, "--token-bytes"),
         (["--room-gib", "nan"], 2, "--room-gib"),
     ],

@@ -129,6 +129,7 @@ class Request:
     reply: list = field(default_factory=list)
     endings: int = 0
     passed_over: int = 0
+    held_back: int = 0
     own_yields: int = 0
     yields_when_served: int = 0
 
@@ -138,7 +139,7 @@ class Simulation:
         self.rng = rng = random.Random(seed)
         chunk_rows = rng.choice([1, 2, 3, 8])
         self.capacity = Capacity(
-            rng.randint(1, 6), chunk_rows, chunk_rows * rng.randint(1, 2), rng.choice([1, 2, 4]), 48
+            rng.choice([1, 2, 3, 4, 6, 12]), chunk_rows, chunk_rows * rng.randint(1, 2), rng.choice([1, 2, 4]), 48
         )
         self.lane_pages = int(self.capacity.pages_for(self.capacity.window) * rng.choice([1, 1, 1.3, 2, 6]))
         self.pool = PagePool(self.lane_pages, rng.choice([None, 0, 0, 5, 100]))
@@ -239,19 +240,25 @@ class Simulation:
             # Streams may hold a long prompt back, and then a lower-ranked one can go.
             held_back = len(parts) > len(served) and job.rows_left > self.capacity.chunk_rows
             if intact and not held_back and not self.may_have_aged(served[0]):
-                assert (served[0].background, served[0].rows_left) <= (job.background, job.rows_left), (
-                    "wrong fill order"
-                )
-            request.passed_over += intact
+                best = min((lane.background, lane.rows_left) for lane in (served[0], *followers(served[0], following)))
+                assert best <= (job.background, job.rows_left), "wrong fill order"
+            in_debt = held_back and self.scheduler._filler._owed_to_streams_s > 0
+            request.passed_over += intact and not in_debt
+            request.held_back += in_debt
             self.seen["aged"] += request.passed_over >= MAX_PASSED_OVER
             assert request.passed_over <= MAX_PASSED_OVER + self.capacity.lanes, "a prompt was passed over for too long"
         for job in served:
-            self.requests[job].passed_over, self.requests[job].yields_when_served = 0, yields
+            request = self.requests[job]
+            request.passed_over, request.held_back, request.yields_when_served = 0, 0, yields
 
     def may_have_aged(self, job):
         """Each yield may hide a choice from this count: the prompt that was chosen never ran."""
         request = self.requests[job]
-        return request.passed_over + self.yields - request.yields_when_served >= MAX_PASSED_OVER
+        return request.passed_over + request.held_back + self.yields - request.yields_when_served >= MAX_PASSED_OVER
+
+
+def followers(filler, following):
+    return [job for job in following if job.keys[len(job.pages)] in filler.keys]
 
 
 def simulate(seeds):

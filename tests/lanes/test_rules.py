@@ -86,6 +86,29 @@ def test_requests_with_one_prefix_fill_it_once():
     assert [job.cached_tokens for job in jobs] == [0, 200, 200]
 
 
+def test_a_request_does_not_wait_at_the_rank_of_the_lane_that_fills_its_prefix():
+    rig = Rig()
+    prefix = rig.text(128)
+    rig.add(prefix + rig.text(800), background=True)
+    cold, turn = rig.add(600), rig.add(prefix + rig.text(5))
+    rig.run(until=turn)
+    assert not any(rig.rows_of(cold))
+
+
+def test_a_request_that_does_not_fit_is_not_looked_up_again_at_each_arrival(monkeypatch):
+    rig = Rig(pages=120, cache_pages=200)
+    history = rig.add(400)
+    rig.run()
+    rig.add(300, 100)
+    waiting = rig.add(history.tokens)
+    rig.run(1)
+    looked_up = []
+    monkeypatch.setattr(rig.pool.cache, "find", looked_up.append)
+    rig.run(until=rig.add(3))
+    rig.run(1)
+    assert (waiting.lane, looked_up) == (None, [])
+
+
 def test_eviction_takes_the_tail_of_the_least_recently_used():
     rig = Rig(pages=25)
     older, newer = rig.text(41), rig.text(41)
@@ -123,15 +146,15 @@ def test_small_requests_pass_one_that_does_not_fit_but_only_eight_do():
     assert (large.lane, sum(any(rig.rows_of(job)) for job in small)) == (None, 8)
 
 
-@pytest.mark.parametrize("share", [0.25, 0.5, 0.8])
-def test_a_long_prompt_gets_its_share_of_the_time_beside_a_stream(share):
-    rig = Rig(prompt_share=share)
-    stream = rig.add(1, 900)
-    prompt = rig.add(800)
-    rig.run(until=prompt)
+@pytest.mark.parametrize(("share", "prompt_count"), [(0.25, 1), (0.5, 1), (0.8, 1), (0.5, 12)])
+def test_long_prompts_get_their_share_of_the_time_beside_a_stream(share, prompt_count):
+    rig = Rig(lanes=16, pages=4000, prompt_share=share)
+    stream = rig.add(1, 990)
+    prompts = [rig.add(800) for _ in range(prompt_count)]
+    rig.run(400, until=prompts[0])
     assert all(rig.rows_of(stream))
-    assert max(rig.rows_of(prompt)) == CHUNK_ROWS
-    prompt_s = sum(rig.ranks.seconds[TARGET](rows + 1) for rows in rig.rows_of(prompt) if rows)
+    assert max(sum(step.values()) for step in rig.steps) == CHUNK_ROWS + 1
+    prompt_s = sum(rig.ranks.seconds[TARGET](sum(step.values())) for step in rig.steps if len(step) > 1)
     assert prompt_s / rig.ranks.now_s == pytest.approx(share, abs=0.02)
 
 

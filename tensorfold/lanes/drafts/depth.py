@@ -19,7 +19,7 @@ FIRST_PROBE_ROUNDS, LAST_PROBE_ROUNDS = 8, 128
 # Each source has an account of the time that it has saved and spent, and drafts only while that is
 # in credit. So one that keeps missing can't cost every new stream the rounds it takes to find out.
 ALLOWANCE = 0.01  # of decoding's time, paid into each account
-OPENING_BALANCE_ROUNDS, MAX_BALANCE_ROUNDS = 8, 20
+OPENING_BALANCE_ROUNDS, MAX_BALANCE_ROUNDS = 7, 20
 
 
 @dataclass

@@ -10,7 +10,7 @@ from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.step import DRAFTER, Part
 
-MAX_LAG_ROWS = 256  # the most that it catches up for one job in one round
+EXTRA_ROWS = 256  # of lag, made up with each of a prompt's steps
 
 
 class DraftModel:
@@ -21,13 +21,16 @@ class DraftModel:
         self._page_rows, self._chunk_rows = page_rows, chunk_rows
 
     def offer(self, job: Job) -> int:
-        return MAX_DEPTH if _lag(job) <= MAX_LAG_ROWS else 0
+        return MAX_DEPTH
 
     def depth_cost_s(self, streams: int) -> float:
         return self._costs.seconds(streams)
 
     def start_cost_s(self, job: Job) -> float:
-        return self._costs.seconds(_lag(job) + 1) - self._costs.seconds(1)
+        chunks, rest = divmod(_lag(job), self._chunk_rows)
+        if chunks == 0:
+            return self._costs.seconds(rest + 1) - self._costs.seconds(1)
+        return chunks * self._costs.seconds(self._chunk_rows) + self._costs.seconds(rest)
 
     def draft(self, depths: dict[Job, int]) -> dict[Job, list[int]]:
         # A short lag rides along in the first step.
@@ -47,10 +50,7 @@ class DraftModel:
 
     def follow(self, advances: dict[Job, int]) -> None:
         self._catch_up(
-            {
-                job: min(job.target.computed, job.drafter.computed + rows + MAX_LAG_ROWS)
-                for job, rows in advances.items()
-            }
+            {job: min(job.target.computed, job.drafter.computed + rows + EXTRA_ROWS) for job, rows in advances.items()}
         )
 
     def _catch_up(self, goals: dict[Job, int]) -> None:
