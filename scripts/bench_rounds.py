@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections import deque
 
 from tensorfold.backends.sampling import Pick, Sampling
 from tensorfold.lanes.admission import Lanes
@@ -20,12 +21,20 @@ from tensorfold.ranks.step import Capacity, Outcome, Part, Step
 PAGE_ROWS, CHUNK_ROWS, ROUNDS = 16, 4096, 2000
 
 
+class InstantRanks:
+    def __init__(self, rng: random.Random) -> None:
+        self._rng, self._pick_counts = rng, deque[int]()
+
+    def start_step(self, model: int, parts: list[Part]) -> None:
+        messages.encode(Step(0, 0, "", model, parts))
+        self._pick_counts.append(sum(part.picks for part in parts))
+
+    def finish_step(self) -> Outcome:
+        return Outcome([Pick(self._rng.randrange(50_000)) for _ in range(self._pick_counts.popleft())])
+
+
 def round_us(lane_count: int, history_tokens: int = 100, cached_tokens: int = 0) -> list[float]:
     rng = random.Random(0)
-
-    def answer(model: int, parts: list[Part]) -> Outcome:
-        messages.encode(Step(0, 0, "", model, parts))
-        return Outcome([Pick(rng.randrange(50_000)) for part in parts for _ in range(part.picks)])
 
     def run_until_decoding(prompt_tokens: int, reply_tokens: int, jobs: int) -> None:
         for _ in range(jobs):
@@ -39,7 +48,7 @@ def round_us(lane_count: int, history_tokens: int = 100, cached_tokens: int = 0)
     lanes = Lanes(Capacity(lane_count, CHUNK_ROWS, CHUNK_ROWS, PAGE_ROWS, 2**24), PagePool(pages, 0))
     pace = Pace(*(StepCosts({2**power: 0.03 + 0.002 * 2**power for power in range(6)}) for _ in range(2)))
     scheduler = Scheduler(
-        lanes, Stepper(answer, time.monotonic), FillRules(CHUNK_ROWS, CHUNK_ROWS, 1), pace, [Copies()]
+        lanes, Stepper(InstantRanks(rng), time.monotonic), FillRules(CHUNK_ROWS, CHUNK_ROWS, 1), pace, [Copies()]
     )
     run_until_decoding(cached_tokens, 0, jobs=bool(cached_tokens))
     run_until_decoding(history_tokens, 2 * ROUNDS, lane_count)

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorfold import _kernels
 from tensorfold.backends.sampling import Pick, Sampling
+
+PAGE_ROWS = _kernels.PAGE_ROWS
 
 Indices: TypeAlias = NDArray[np.int32]
 Bounds: TypeAlias = tuple[int, ...]  # rank r owns the items from bounds[r] to bounds[r + 1]
@@ -37,6 +40,8 @@ class StoredRows(Protocol):
         """The rows' bytes, a few rows at a time."""
 
     def as_float32(self) -> NDArray[np.float32]: ...
+
+    def drop_from_page_cache(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,9 @@ class Backend(Protocol):
 
     def linear(self, x: Rows, weights: Matrix) -> Rows: ...
 
+    def logits(self, x: Rows, weights: Matrix) -> Rows:
+        """A product that stays in float32, whatever type activations have."""
+
     def add_into(self, residual: Rows, addend: Rows) -> None: ...
 
     def rms_norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows: ...
@@ -109,9 +117,12 @@ class Backend(Protocol):
     def gather(self, piece: Rows, bounds: Bounds) -> Rows:
         """Every rank's columns, side by side."""
 
-    # Sampling, which runs at once.
+    # Sampling, which is not recorded.
 
     def sampler(self, sampling: Sampling) -> Sampler: ...
 
-    def sample(self, logits: Rows, token_bounds: Bounds, known_tokens: int, draws: Sequence[Draw]) -> list[Pick]:
-        """One pick for each row of `logits`, this rank's shard. All ranks return the same picks."""
+    def sample(self, logits: Rows, token_bounds: Bounds, known_tokens: int, draws: Sequence[Draw]) -> None:
+        """Starts a pick for each row of `logits`, this rank's shard."""
+
+    def finish_step(self) -> list[Pick]:
+        """The step's one wait for the device. All ranks return the same picks."""

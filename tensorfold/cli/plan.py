@@ -89,7 +89,8 @@ def _plan_model(
     settings: Settings, device_gib: float | None, bandwidth_gb_s: float, exchange_us: float
 ) -> tuple[MemoryPlan, dict[str, Any]]:
     # Imported late, so that --help is quick.
-    from tensorfold.backends.cpu.memory import available_bytes
+    from tensorfold.backends.cpu import memory as host_memory
+    from tensorfold.backends.device import GPU_RESERVED_SHARE, Memory
     from tensorfold.engine.sizing import plan_for
     from tensorfold.models.config import read_spec
     from tensorfold.models.footprint import decode_ceiling, footprints
@@ -104,10 +105,10 @@ def _plan_model(
     spec, shares = models[0][0], settings.rank_shares
     ranks, layout = footprints(models, shares), Layout.of(spec, shares)
     if device_gib is not None:
-        free_bytes: int | None = int(device_gib * GIB)
+        memories = [Memory(str(rank), int(device_gib * GIB), GPU_RESERVED_SHARE) for rank in range(len(ranks))]
     else:  # a stated room is for whatever machine the user has in mind, not this one
-        free_bytes = available_bytes() if settings.memory_gib is None else None
-    memory = plan_for(settings, spec.window, ranks, free_bytes, one_host=device_gib is None)
+        memories = [host_memory.describe()] * len(ranks) if settings.memory_gib is None else []
+    memory = plan_for(settings, spec.window, ranks, memories)
     pool_pages = memory.pages + (memory.cache_pages or 0)
     return memory, {
         "ranks": [

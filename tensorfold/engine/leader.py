@@ -71,10 +71,10 @@ class Leader:
                     "rank": rank,
                     "host": member.process.host,
                     "pid": member.process.pid,
-                    "device": "cpu",
-                    "transport": "shm",
+                    "device": member.device and member.device.backend,
+                    "transport": self._group.transport,
                     "state": member.state,
-                    "kernels": member.kernels,
+                    "kernels": member.device and member.device.name,
                     "threads": member.threads,
                     "weight_bytes": member.weight_bytes,
                 }

@@ -20,7 +20,7 @@ class Rounds:
         self, group: RankGroup, schedule: Callable[[Stepper], Scheduler], inbox: Inbox, metrics: Metrics
     ) -> None:
         self._group, self._inbox, self._metrics = group, inbox, metrics
-        self._scheduler = schedule(Stepper(self._run_step, time.monotonic))
+        self._scheduler = schedule(Stepper(self, time.monotonic))
         self._owners: dict[Job, tuple[Generation, Choice]] = {}
         self._undelivered: list[tuple[Generation, Event]] = []
 
@@ -28,6 +28,7 @@ class Rounds:
         """Until the inbox closes, or a rank is lost."""
         while self._inbox.closed_because is None:
             self._read_news()
+            self._scheduler.prompts_paused = self._group.too_hot
             if self._scheduler.has_work:
                 for progress in self._scheduler.run_round():
                     self._absorb(progress)
@@ -36,8 +37,10 @@ class Rounds:
                 if self._inbox.closed_because is None:  # reading the news may have used up its wake-up
                     self._group.idle_until_readable(self._inbox.wake_fd)
 
-    def _run_step(self, model: int, parts: list[Part]) -> Outcome:
+    def start_step(self, model: int, parts: list[Part]) -> None:
         self._group.start_step(model, parts)
+
+    def finish_step(self) -> Outcome:
         self._deliver()  # only now, so that the ranks don't wait while clients are served
         return self._group.finish_step()
 

@@ -31,9 +31,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     tp: Annotated[int, Meta(ge=1, le=64)] | None = None
     shares: Annotated[tuple[Annotated[float, Meta(gt=0, le=1e9)], ...], Meta(min_length=1, max_length=64)] | None = None
-    device: Literal["auto", "cpu"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    transport: Literal["auto", "shm"] = "auto"
+    transport: Literal["auto", "shm", "nccl", "gloo"] = "auto"
 
     context: Annotated[int, Meta(ge=2)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=1024)] = DEFAULT_LANES

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorfold.backends.cpu.backend import PAGE_ROWS
-from tensorfold.backends.cpu.memory import available_bytes
+from tensorfold.backends.interface import PAGE_ROWS
 from tensorfold.engine.checking import checked
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import Options
 from tensorfold.engine.settings import Settings
 from tensorfold.engine.sizing import plan_for
-from tensorfold.engine.warm_up import time_steps
+from tensorfold.engine.warm_up import CHUNK_TARGET_S, compile_kernels, time_steps
 from tensorfold.errors import RequestError, StartError
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.drafts.copies import Copies
@@ -32,12 +31,12 @@ from tensorfold.models.hub import find_model
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
+from tensorfold.ranks.transports import choose_transport
 from tensorfold.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-CHUNK_TARGET_S = 0.125  # at the start of a prompt; deep into a long one, attention adds as much again
-MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 16, 256
+DEFAULT_CHUNK_ROWS = {"cpu": (16, 256), "cuda": (512, 2048)}  # the least and the most
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class Serving:
 
 def bring_up(settings: Settings, group: RankGroup, announce: Callable[[str], None]) -> Serving:
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    devices = group.survey(settings.device, settings.threads)
+    transport = choose_transport(settings.transport, devices)
+    if len(devices) > 1:
+        log.info("Activations cross by %s, %s", *transport)
     models = [_find(settings.model, settings.revision, announce)]
     folder, spec = Path(models[TARGET].folder), models[TARGET].spec
     tokenizer = Tokenizer(folder, template)
@@ -66,7 +69,7 @@ def bring_up(settings: Settings, group: RankGroup, announce: Callable[[str], Non
     ranks = footprints(
         [(model.spec, Checkpoint.in_folder(Path(model.folder))) for model in models], settings.rank_shares
     )
-    plan = plan_for(settings, spec.window, ranks, available_bytes(), one_host=True)
+    plan = plan_for(settings, spec.window, ranks, [device.memory for device in devices])
     if plan.context < (settings.context or spec.window):
         log.warning(
             "The window is cut from %d to %d tokens, which is all that memory holds.", spec.window, plan.context
@@ -74,21 +77,25 @@ def bring_up(settings: Settings, group: RankGroup, announce: Callable[[str], Non
     if warning := plan.warning():
         log.warning("%s", warning)
 
-    most_rows = _fill_rules(settings, MAX_CHUNK_ROWS)
+    least_chunk_rows, most_chunk_rows = DEFAULT_CHUNK_ROWS[devices[0].backend]
+    most_rows = _fill_rules(settings, most_chunk_rows)
     capacity = Capacity(settings.parallel, most_rows.chunk_rows, most_rows.solo_rows, PAGE_ROWS, plan.context)
     pool = PagePool(plan.pages, plan.cache_pages)
-    group.join(models, settings.rank_shares, capacity, pool.total, known_tokens, settings.threads)
+    group.join(models, settings.rank_shares, capacity, pool.total, known_tokens, transport.name)
     announce("Loading weights")
     group.load()
 
-    pace = time_steps(group, TARGET, capacity, lambda steps: announce(f"Warming up: {steps}"))
-    row_s = pace.prompt.seconds(MAX_CHUNK_ROWS) / MAX_CHUNK_ROWS
-    rules = _fill_rules(settings, max(MIN_CHUNK_ROWS, min(MAX_CHUNK_ROWS, int(CHUNK_TARGET_S / row_s))))
+    if devices[0].backend == "cuda":
+        for model in range(len(models)):
+            compile_kernels(group, model, capacity, lambda steps: announce(f"Warming up: {steps}"))
+    pace = time_steps(group, TARGET, capacity, least_chunk_rows, lambda steps: announce(f"Warming up: {steps}"))
+    row_s = pace.prompt.seconds(most_chunk_rows) / most_chunk_rows
+    rules = _fill_rules(settings, max(least_chunk_rows, min(most_chunk_rows, int(CHUNK_TARGET_S / row_s))))
     log.info("Prompts run at about %.0f tokens a second, in chunks of %d", 1 / row_s, rules.chunk_rows)
     drafter_pace: Pace | None = None
     if settings.drafter is not None:
         drafter_pace = time_steps(
-            group, DRAFTER, capacity, lambda steps: announce(f"Warming up: the drafter's {steps}")
+            group, DRAFTER, capacity, least_chunk_rows, lambda steps: announce(f"Warming up: the drafter's {steps}")
         )
     lanes = Lanes(capacity, pool)
 

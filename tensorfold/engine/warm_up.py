@@ -7,29 +7,55 @@ from tensorfold.backends.sampling import Sampling
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.scheduler import Pace
 from tensorfold.ranks.group import RankGroup
-from tensorfold.ranks.step import Capacity, Opening, Part
+from tensorfold.ranks.step import VERIFY_ROWS, Capacity, Opening, Part
 
+CHUNK_TARGET_S = 0.125  # at the start of a prompt; deep into a long one, attention adds as much again
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
-PROMPT_ROWS = 48
+FIRST_PROMPT_ROWS = 48
 REPEATS = 3
 PATIENCE_S = 1  # for one row count: a slow model is timed only once
 
+_EVERY_RULE = Sampling(1.0, top_k=2, top_p=0.9, presence_penalty=1.0, logprobs=1)
 
-def time_steps(group: RankGroup, model: int, capacity: Capacity, announce: Callable[[str], None]) -> Pace:
+
+def compile_kernels(group: RankGroup, model: int, capacity: Capacity, announce: Callable[[str], None]) -> None:
+    """A GPU compiles a kernel, and captures a graph, the first time that a step of some size needs it."""
+    most_rows = min(capacity.window, capacity.step_rows)
+    for rows in sorted({min(most_rows, 2**power) for power in range(most_rows.bit_length() + 1)}):
+        announce(f"kernels for {rows} {'row' if rows == 1 else 'rows'}")
+        is_decode = rows <= capacity.lanes * VERIFY_ROWS or rows > capacity.solo_rows
+        _run(group, model, capacity, rows, rows if is_decode else 1, Sampling())
+    for sampling in (Sampling(1.0, presence_penalty=1.0), _EVERY_RULE):
+        _run(group, model, capacity, 1, 1, sampling)
+
+
+def time_steps(
+    group: RankGroup, model: int, capacity: Capacity, least_chunk_rows: int, announce: Callable[[str], None]
+) -> Pace:
     def fastest_s(rows: int, drawn_rows: int) -> float:
-        part = Part(0, 0, [0] * rows, list(range(capacity.pages_for(rows))), Opening(Sampling()), drawn_rows=drawn_rows)
         timings_s: list[float] = []
         while len(timings_s) < REPEATS and sum(timings_s) < PATIENCE_S:
             started_s = time.monotonic()
-            group.start_step(model, [part])
-            group.finish_step()
+            _run(group, model, capacity, rows, drawn_rows, Sampling())
             timings_s.append(time.monotonic() - started_s)
         return min(timings_s)
 
-    prompt_rows = min(PROMPT_ROWS, capacity.window, capacity.solo_rows)
     announce("prompt steps")
-    prompt_s = fastest_s(prompt_rows, 1)
+    most_rows = min(capacity.window, capacity.solo_rows)
+    rows = first_rows = min(FIRST_PROMPT_ROWS, most_rows)
+    prompt_s = {rows: fastest_s(rows, 1)}
+    # A short step says little about a long one on a fast device, so go on until about a chunk.
+    while rows < most_rows and (rows < least_chunk_rows or prompt_s[rows] < CHUNK_TARGET_S / 4):
+        rows = min(4 * rows, most_rows)
+        prompt_s[rows] = fastest_s(rows, 1)
+
     announce("decode and verify steps")
     decode_s = {rows: fastest_s(rows, rows) for rows in DECODE_ROWS if rows <= min(capacity.window, capacity.step_rows)}
-    few_rows_s = {rows: seconds for rows, seconds in decode_s.items() if rows < prompt_rows / 4}
-    return Pace(prompt=StepCosts(few_rows_s | {prompt_rows: prompt_s}), decode=StepCosts(decode_s))
+    few_rows_s = {rows: seconds for rows, seconds in decode_s.items() if rows < first_rows / 4}
+    return Pace(prompt=StepCosts(few_rows_s | prompt_s), decode=StepCosts(decode_s))
+
+
+def _run(group: RankGroup, model: int, capacity: Capacity, rows: int, drawn_rows: int, sampling: Sampling) -> None:
+    pages = list(range(capacity.pages_for(rows)))
+    group.start_step(model, [Part(0, 0, [0] * rows, pages, Opening(sampling), drawn_rows=drawn_rows)])
+    group.finish_step()

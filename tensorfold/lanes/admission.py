@@ -35,8 +35,12 @@ class Lanes:
             self.waiting.remove(job)
             self._worth_trying = True
 
+    @property
+    def may_admit(self) -> bool:
+        return bool(self._worth_trying and self.waiting and self._free_lanes)
+
     def admit(self) -> None:
-        if not (self._worth_trying and self.waiting and self._free_lanes):
+        if not self.may_admit:
             return
         self._worth_trying = False
         # Each lane is promised the pages for its known tokens, and one to grow into.

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tensorfold.backends.sampling import NO_TOKEN, Pick
 from tensorfold.lanes.admission import Lanes
@@ -12,13 +15,19 @@ from tensorfold.lanes.drafts.source import DraftSource
 from tensorfold.lanes.fill import Filler, FillRules
 from tensorfold.lanes.job import FinishReason, Job, Progress
 from tensorfold.lanes.stepper import Stepper
-from tensorfold.ranks.step import TARGET, Part
+from tensorfold.ranks.step import LAST_DRAWN, TARGET, Outcome, Part
 
 
 @dataclass(frozen=True)
 class Pace:
     prompt: StepCosts  # few of a prompt's rows reach the output head
     decode: StepCosts  # every row does
+
+
+class _Round(NamedTuple):
+    parts: dict[Job, Part]
+    prompt_rows: dict[Job, int]
+    drafted_by: dict[Job, DraftSource]
 
 
 class Scheduler:
@@ -28,29 +37,70 @@ class Scheduler:
         self, lanes: Lanes, stepper: Stepper, rules: FillRules, pace: Pace, sources: Sequence[DraftSource]
     ) -> None:
         self.lanes = lanes
+        self.prompts_paused = False
         self._stepper, self._pace, self._sources = stepper, pace, sources
         self._filler = Filler(rules, pace.prompt, pace.decode)
         self._depth_rule = DepthRule(sources, pace.decode)
+        self._ahead: _Round | None = None  # already on the ranks
 
     @property
     def has_work(self) -> bool:
-        return bool(self.lanes.running or self.lanes.waiting)
+        if self.prompts_paused:
+            return self._ahead is not None or any(job.decoding for job in self.lanes.running)
+        return bool(self._ahead or self.lanes.running or self.lanes.waiting)
 
     def run_round(self) -> list[Progress]:
         started_s = self._stepper.clock_s()
+        this = self._ahead or self._start_round()
+        if not this.parts:
+            return []  # every lane that was chosen had to yield
+        self._ahead = self._start_next_round_early(this)
+        progress = self._absorb(this, self._stepper.finish())
+
+        if following := {job: rows for job, rows in this.prompt_rows.items() if job.drafts and job.lane is not None}:
+            for source in self._sources:
+                source.follow(following)
+        self._filler.spent(self._stepper.clock_s() - started_s, had_streams=len(this.parts) > len(this.prompt_rows))
+        return progress
+
+    def _start_round(self) -> _Round:
         streams, prompt_rows = self._plan()
         drafts = {} if prompt_rows else self._draft(streams)
         parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else []) for job in streams}
         parts |= {job: self._part(job, rows, []) for job, rows in prompt_rows.items()}
-        if not parts:
-            return []  # every lane that was chosen had to yield
-        outcome = self._stepper.run(
-            TARGET, list(parts.values()), self._pace.prompt if prompt_rows else self._pace.decode
-        )
+        if parts:
+            self._stepper.start(TARGET, list(parts.values()), self._pace.prompt if prompt_rows else self._pace.decode)
+        return _Round(parts, prompt_rows, {job: source for job, (source, _) in drafts.items()})
 
+    def _start_next_round_early(self, this: _Round) -> _Round | None:
+        """While all that happens is plain decoding, the ranks get each step before they finish the last.
+
+        A lane that ends meanwhile wastes a row, in a page that nobody can be given before that step has run.
+        """
+        streams = self.lanes.running
+        if this.prompt_rows or this.drafted_by or self.lanes.may_admit or not streams:
+            return None
+        for job in streams:
+            if job not in this.parts or this.parts[job].opening or len(job.tokens) + 1 >= job.max_length:
+                return None
+            if job.drafts and any(source.offer(job) for source in self._sources):
+                return None
+            if self.lanes.grow_if_possible(job, len(job.tokens) + 1) <= len(job.tokens):
+                return None
+        parts = {
+            job: replace(job.next_part(job.target, [LAST_DRAWN], job.sampling, 1), position=len(job.tokens))
+            for job in streams
+        }
+        self._stepper.start(TARGET, list(parts.values()), self._pace.decode)
+        self._depth_rule.earn(len(streams))
+        return _Round(parts, {}, {})
+
+    def _absorb(self, this: _Round, outcome: Outcome) -> list[Progress]:
         unread, progress = iter(outcome.picks), []
-        for job, part in parts.items():
+        for job, part in this.parts.items():
             scores, draws = list(islice(unread, len(part.scored_tokens))), list(islice(unread, part.drawn_rows))
+            if job.lane is None:
+                continue  # it ended after this step had started
             if part.lane in outcome.unrestored_lanes:
                 self.lanes.forfeit(job)
                 continue
@@ -60,12 +110,7 @@ class Scheduler:
             if part.end < len(job.tokens):
                 self.lanes.advance(job, part.end)
             else:
-                progress.append(self._extend(job, part, draws, drafts[job][0] if job in drafts else None))
-
-        if following := {job: rows for job, rows in prompt_rows.items() if job.drafts and job.lane is not None}:
-            for source in self._sources:
-                source.follow(following)
-        self._filler.spent(self._stepper.clock_s() - started_s, had_streams=bool(streams))
+                progress.append(self._extend(job, part, draws, this.drafted_by.get(job)))
         return progress
 
     def _plan(self) -> tuple[list[Job], dict[Job, int]]:
@@ -74,7 +119,8 @@ class Scheduler:
         fillers = {job: filler for job in self.lanes.running if (filler := self.lanes.follow(job))}
         ready = [job for job in self.lanes.running if job not in fillers]
         streams = [job for job in ready if job.decoding]
-        prompt_rows = self._filler.choose([job for job in ready if not job.decoding], streams, fillers)
+        prompts = [] if self.prompts_paused else [job for job in ready if not job.decoding]
+        prompt_rows = self._filler.choose(prompts, streams, fillers)
         for job, rows in (dict.fromkeys(streams, 1) | prompt_rows).items():
             self.lanes.grow(job, job.target.computed + rows)
         return (

@@ -1,19 +1,40 @@
 """The lanes' only contact with the world: ranks that run steps, and a clock. Both are passed in."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Protocol
 
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.ranks.step import Outcome, Part
 
 
-@dataclass(frozen=True)
+class Ranks(Protocol):
+    """Steps finish in the order in which they started."""
+
+    def start_step(self, model: int, parts: list[Part]) -> None: ...
+
+    def finish_step(self) -> Outcome: ...
+
+
 class Stepper:
-    run_on_ranks: Callable[[int, list[Part]], Outcome]  # takes the model's number
-    clock_s: Callable[[], float]
+    def __init__(self, ranks: Ranks, clock_s: Callable[[], float]) -> None:
+        self.clock_s, self._ranks = clock_s, ranks
+        self._started: deque[tuple[int, StepCosts]] = deque()
+        self._busy_since_s = 0.0
+
+    def start(self, model: int, parts: list[Part], costs: StepCosts) -> None:
+        if not self._started:
+            self._busy_since_s = self.clock_s()
+        self._started.append((sum(len(part.tokens) for part in parts), costs))
+        self._ranks.start_step(model, parts)
+
+    def finish(self) -> Outcome:
+        outcome, now_s = self._ranks.finish_step(), self.clock_s()
+        rows, costs = self._started.popleft()
+        costs.observe(rows, now_s - self._busy_since_s)
+        self._busy_since_s = now_s
+        return outcome
 
     def run(self, model: int, parts: list[Part], costs: StepCosts) -> Outcome:
-        started_s = self.clock_s()
-        outcome = self.run_on_ranks(model, parts)
-        costs.observe(sum(len(part.tokens) for part in parts), self.clock_s() - started_s)
-        return outcome
+        self.start(model, parts, costs)
+        return self.finish()

@@ -5,6 +5,7 @@ its own rows, so this reads the headers and then the ranges that it is asked for
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,11 @@ class TensorRows:
                 if file.readinto(block.data) != block.nbytes:
                     raise StartError(f"{self.path} was cut short while it was being read.")
                 yield block
+
+    def drop_from_page_cache(self) -> None:
+        if size_bytes := math.prod(self.shape) * ELEMENT_BYTES[self.dtype]:  # zero would mean the rest of the file
+            with self.path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), self.offset_bytes, size_bytes, os.POSIX_FADV_DONTNEED)
 
     def as_float32(self) -> NDArray[np.float32]:
         stored = b"".join(block.tobytes() for block in self.blocks())

@@ -26,7 +26,7 @@ class Footprint:
 
 
 class _CountingBackend:
-    """The part of a backend that loading uses. It reads no weights."""
+    """The part of a backend that loading uses. It reads no weights, and counts the CPU's padding, which a GPU lacks."""
 
     page_bytes = staticmethod(page_bytes)
 

@@ -39,4 +39,4 @@ class Llama:
         return residual
 
     def head(self, hidden: Rows) -> Rows:
-        return self._shard.backend.linear(self._norm(hidden), self._head)
+        return self._shard.backend.logits(self._norm(hidden), self._head)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from tensorfold.backends.cpu import backend as cpu
+from tensorfold.backends.device import Device
+from tensorfold.backends.interface import PAGE_ROWS
 from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.digest import weights_digest
@@ -16,6 +17,7 @@ from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 
 LAYOUT_VERSION = 1  # raise it when steps, shards or pages change their meaning
+_OF_DEVICE = "kv_dtype", "backend", "architecture", "toolchain"
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
@@ -32,11 +34,12 @@ class Fingerprint(msgspec.Struct, frozen=True):
     chunk_rows: int
     solo_rows: int
     backend: str
+    architecture: str
     toolchain: str
 
     @classmethod
     def of_this_process(
-        cls, models: Sequence[ModelFiles], shares: Sequence[float], capacity: Capacity
+        cls, models: Sequence[ModelFiles], shares: Sequence[float], capacity: Capacity, device: Device
     ) -> "Fingerprint":
         checkpoints = [Checkpoint.in_folder(Path(model.folder)) for model in models]
         digests = [weights_digest(checkpoint.files, _log_hashing) for checkpoint in checkpoints]
@@ -49,13 +52,14 @@ class Fingerprint(msgspec.Struct, frozen=True):
             config_digest=_digest(spec),
             shares=tuple(map(float, shares)),
             weight_dtypes=tuple(checkpoints[TARGET].dtypes),
-            kv_dtype="F16",
+            kv_dtype="BF16" if device.backend == "cuda" and "BF16" in checkpoints[TARGET].dtypes else "F16",
             rope=f"{spec.rope.kind} {_digest(spec.rope)}",
-            page_rows=cpu.PAGE_ROWS,
+            page_rows=PAGE_ROWS,
             chunk_rows=capacity.chunk_rows,
             solo_rows=capacity.solo_rows,
-            backend="cpu",
-            toolchain=cpu.TOOLCHAIN,
+            backend=device.backend,
+            architecture=device.architecture,
+            toolchain=device.toolchain,
         )
 
     @property
@@ -67,8 +71,8 @@ class Fingerprint(msgspec.Struct, frozen=True):
             ours, theirs = getattr(self, field), getattr(other, field)
             if ours != theirs:
                 raise StartError(
-                    f"{other_name} has {field} = {theirs}, but the leader has {ours}. "
-                    "Give every rank the same release and the same checkpoint."
+                    f"{other_name} has {field} = {theirs}, but {'rank 0' if field in _OF_DEVICE else 'the leader'} "
+                    f"has {ours}. Give every rank the same release, checkpoint and kind of device."
                 )
 
 

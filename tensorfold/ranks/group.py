@@ -10,15 +10,13 @@ from typing import TypeVar
 
 import zmq
 
-from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
+from tensorfold.backends.device import Device
 from tensorfold.errors import TensorFoldError
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks import messages
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.local import LocalRank, share_cores
-from tensorfold.ranks.runner import largest_piece_values
+from tensorfold.ranks.local import LocalRank
 from tensorfold.ranks.step import Capacity, Outcome, Part, Step
-from tensorfold.transport.shm import ShmRegion
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +36,10 @@ class Member:
     process: LocalRank
     identity: bytes
     state: str = "starting"
-    kernels: str = ""
+    device: Device | None = None
     threads: int = 0
     weight_bytes: int = 0
+    too_hot: bool = False
 
 
 class RankGroup:
@@ -48,9 +47,10 @@ class RankGroup:
 
     def __init__(self, ranks: int) -> None:
         self._epoch = secrets.randbits(32)
-        self._sequence = 0
+        self._steps_started = self._steps_finished = 0
         self._layout_digest = ""
-        self._gathers: ShmRegion | None = None
+        self._notes: dict[bytes, bytes] = {}  # of the round of Share in progress, by identity
+        self.transport: str | None = None
         self.members: list[Member] = []
 
         # An abstract socket, so that no file outlives us.
@@ -69,6 +69,20 @@ class RankGroup:
             raise
         self._by_identity = {member.identity: member for member in self.members}
 
+    @property
+    def too_hot(self) -> bool:
+        return any(member.too_hot for member in self.members)
+
+    def survey(self, device: str, threads: int | None) -> list[Device]:
+        """Has each rank claim its share of its host."""
+        hellos = self._collect(messages.Hello, self.members)
+        for rank, (member, hello) in enumerate(zip(self.members, hellos, strict=True)):
+            self._send(messages.Survey(device, threads, hellos[:rank].count(hello), hellos.count(hello)), [member])
+        reports = self._collect(messages.Surveyed, self.members)
+        for member, report in zip(self.members, reports, strict=True):
+            member.device, member.threads = report.device, report.threads
+        return [report.device for report in reports]
+
     def join(
         self,
         models: list[ModelFiles],
@@ -76,62 +90,45 @@ class RankGroup:
         capacity: Capacity,
         pages: int,
         known_tokens: int,
-        threads: int | None,
+        transport: str,
     ) -> None:
         """Assigns the shards, and checks that every rank sees what the leader sees."""
-        fingerprint = Fingerprint.of_this_process(models, shares, capacity)
-        self._layout_digest = fingerprint.layout_digest
-        piece_values = max(largest_piece_values(model.spec, capacity) for model in models)
-        self._gathers = ShmRegion(len(self.members), piece_values * ACTIVATION_BYTES)
-        cpu_shares = share_cores(len(self.members), threads)
-
-        self._collect(messages.Hello, self.members)
+        assert self.members[0].device is not None
+        fingerprint = Fingerprint.of_this_process(models, shares, capacity, self.members[0].device)
+        self._layout_digest, self.transport = fingerprint.layout_digest, transport
         for rank, member in enumerate(self.members):
-            member.threads = cpu_shares[rank].threads
-            assignment = messages.Assign(
-                rank,
-                self._epoch,
-                models,
-                shares,
-                capacity,
-                pages,
-                known_tokens,
-                cpu_shares[rank],
-                self._gathers.address,
-            )
+            assignment = messages.Assign(rank, self._epoch, models, shares, capacity, pages, known_tokens, transport)
             self._send(assignment, [member])
         for member, joined in zip(self.members, self._collect(messages.Joined, self.members), strict=True):
             fingerprint.require_same(joined.fingerprint, member.process.name)
-            member.state, member.kernels = "loading", joined.kernels
+            member.state = "loading"
 
     def load(self) -> None:
         self._send(messages.Load(), self.members)
         for member, loaded in zip(self.members, self._collect(messages.Loaded, self.members), strict=True):
+            assert member.device is not None
             member.state, member.weight_bytes = "ready", loaded.weight_bytes
-            threads = f"{member.threads} {'thread' if member.threads == 1 else 'threads'}"
-            log.info(
-                "%s holds %.0f MiB of weights (%s, %s)",
-                member.process.name,
-                loaded.weight_bytes / 2**20,
-                member.kernels,
-                threads,
-            )
+            threads = f", {member.threads} {'thread' if member.threads == 1 else 'threads'}"
+            hardware = member.device.name + (threads if member.device.backend == "cpu" else "")
+            log.info("%s holds %.0f MiB of weights (%s)", member.process.name, loaded.weight_bytes / 2**20, hardware)
 
     def start_step(self, model: int, parts: list[Part]) -> None:
-        self._send(Step(self._epoch, self._sequence, self._layout_digest, model, parts), self.members)
+        self._send(Step(self._epoch, self._steps_started, self._layout_digest, model, parts), self.members)
+        self._steps_started += 1
 
     def finish_step(self) -> Outcome:
         [done] = self._collect(messages.Done, self.members[:1])
-        if done.sequence != self._sequence:
-            raise self._lose(self.members[0], f"answered step {done.sequence} when {self._sequence} was due")
-        self._sequence += 1
+        if done.sequence != self._steps_finished:
+            raise self._lose(self.members[0], f"answered step {done.sequence} when {self._steps_finished} was due")
+        self._steps_finished += 1
         return done.outcome
 
     def idle_until_readable(self, fd: int) -> None:
-        """Sleeps, and still notices a rank that ends."""
+        """Sleeps, and still notices a rank that ends. It also wakes when the ranks have cooled."""
+        too_hot = self.too_hot
         self._poller.register(fd, zmq.POLLIN)
         try:
-            while fd not in (ready := dict(self._poller.poll())):
+            while self.too_hot == too_hot and fd not in (ready := dict(self._poller.poll())):
                 self._read(ready)
         finally:
             self._poller.unregister(fd)
@@ -146,8 +143,6 @@ class RankGroup:
             if member.state != "lost":
                 member.state = "stopped"
         self._socket.context.destroy(linger=0)
-        if self._gathers is not None:
-            self._gathers.close()
 
     def _send(self, order: messages.Order, members: list[Member]) -> None:
         payload = messages.encode(order)
@@ -183,6 +178,14 @@ class RankGroup:
             raise self._lose(member, f"failed: {report.reason}")
         if isinstance(report, messages.Working) and report.weight_bytes:
             log.info("%s has loaded %.0f MiB", member.process.name, report.weight_bytes / 2**20)
+        if isinstance(report, messages.Heat):
+            member.too_hot = report.too_hot
+            news = "is too hot, so prompts wait" if report.too_hot else "has cooled down"
+            log.warning("%s %s", member.process.name, news)
+        if isinstance(report, messages.Share):
+            self._notes[identity] = report.note
+            if len(self._notes) == len(self.members):
+                self._send(messages.Shared([self._notes.pop(each.identity) for each in self.members]), self.members)
         return member, report
 
     def _relay_output(self, member: Member) -> None:

@@ -1,20 +1,17 @@
-"""Starts rank processes on this host, and shares its cores between them."""
+"""Starts a rank process on this host."""
 
 import contextlib
-import math
 import os
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 
-from tensorfold.ranks.messages import CpuShare, Invitation
+from tensorfold.ranks.messages import Invitation
 
 EXIT_WAIT_S = 5
-SPIN_US = 300  # longer than most waits within a step
 
 
 class LocalRank:
@@ -57,26 +54,3 @@ class LocalRank:
         self.kill()
         for pipe in self._pipes:
             pipe.close()
-
-
-def share_cores(ranks: int, threads: int | None) -> list[CpuShare]:
-    """Ranks are pinned only when together they fill the cores exactly.
-
-    The kernel otherwise tends to wake two on one core, and takes longer than a step to part them.
-    With more threads than cores nobody spins, since the thread that it waits for needs its core.
-    """
-    cores = sorted(os.sched_getaffinity(0))
-    usable = min(len(cores), _cpu_quota_cores() or len(cores))
-    threads = threads or max(1, usable // ranks)
-    pinned = cores if ranks * threads == len(cores) else []
-    spin_us = SPIN_US if ranks * threads <= usable else 0
-    return [CpuShare(threads, pinned[rank * threads : (rank + 1) * threads], spin_us) for rank in range(ranks)]
-
-
-def _cpu_quota_cores() -> int | None:
-    """A container's CPU limit (cgroup v2), if it has one."""
-    try:
-        quota_us, period_us = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota_us) / int(period_us))
-    except (OSError, ValueError):  # no limit reads as "max"
-        return None

@@ -1,17 +1,18 @@
 """What the leader and a rank say to each other, as msgpack over one ZeroMQ socket.
 
-    rank    Hello          Joined        Loaded        Done
-    leader        Assign          Load          Step ...
+    rank    Hello          Surveyed          Joined        Loaded        Done
+    leader        Survey            Assign          Load          Step ...
 
-A busy rank also sends Working, and one that can't go on sends Failed.
+A busy rank also sends Working, and one that can't go on sends Failed. While ranks connect to each other,
+each round of Share is answered with Shared.
 """
 
 import msgspec
 
+from tensorfold.backends.device import Device
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.step import Capacity, Outcome, Step
-from tensorfold.transport.shm import ShmAddress
 
 
 class Invitation(msgspec.Struct, frozen=True):
@@ -21,14 +22,15 @@ class Invitation(msgspec.Struct, frozen=True):
     identity: str  # a secret: the leader ignores any other
 
 
-class CpuShare(msgspec.Struct, frozen=True):
-    threads: int
-    cores: list[int]  # to stay on; empty leaves that to the kernel
-    spin_us: int  # how long a wait spins before it sleeps
-
-
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
+
+
+class Survey(_Message, frozen=True):
+    device: str
+    threads: int | None
+    local_rank: int  # among the ranks that share its cores and GPUs
+    local_ranks: int
 
 
 class Assign(_Message, frozen=True):
@@ -39,21 +41,37 @@ class Assign(_Message, frozen=True):
     capacity: Capacity
     pages: int
     known_tokens: int
-    cpu: CpuShare
-    gathers: ShmAddress
+    transport: str
 
 
 class Load(_Message, frozen=True):
     pass
 
 
+class Shared(_Message, frozen=True):
+    notes: list[bytes]  # by rank
+
+
 class Hello(_Message, frozen=True):
-    pass
+    machine_id: str
+    cores: tuple[int, ...]
+
+
+class Surveyed(_Message, frozen=True):
+    device: Device
+    threads: int
 
 
 class Joined(_Message, frozen=True):
     fingerprint: Fingerprint
-    kernels: str
+
+
+class Share(_Message, frozen=True):
+    note: bytes
+
+
+class Heat(_Message, frozen=True):
+    too_hot: bool
 
 
 class Working(_Message, frozen=True):
@@ -75,8 +93,8 @@ class Failed(_Message, frozen=True):
     reason: str
 
 
-Order = Assign | Load | Step
-Report = Hello | Joined | Working | Loaded | Done | Failed
+Order = Survey | Assign | Load | Shared | Step
+Report = Hello | Surveyed | Joined | Share | Heat | Working | Loaded | Done | Failed
 
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

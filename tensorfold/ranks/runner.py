@@ -1,13 +1,16 @@
 """Runs steps on one rank's shard of a model."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensorfold.backends.interface import Batch, Draw, Sampler
 from tensorfold.backends.sampling import Pick
 from tensorfold.models.families import Model
 from tensorfold.models.layers import Shard
+from tensorfold.models.shares import ROW_GRAIN, Layout
 from tensorfold.models.spec import ModelSpec
-from tensorfold.ranks.step import Capacity, Part
+from tensorfold.ranks.step import LAST_DRAWN, Capacity, Part
 
 HEAD_ROWS = 48  # rows of logits held at once; a step with more picks takes them in turns
 
@@ -24,6 +27,7 @@ class Runner:
         )
         self._histories = np.zeros((capacity.lanes, capacity.window), np.int32)
         self._page_counts = [0] * capacity.lanes
+        self._last_drawn = [0] * capacity.lanes
         self._samplers: dict[int, Sampler] = {}
 
         for cache in model.caches:
@@ -49,12 +53,16 @@ class Runner:
             rows += count
         self._body.run(rows)
 
-        picks: list[Pick] = []
         for first in range(0, len(draws), HEAD_ROWS):
             turn = draws[first : first + HEAD_ROWS]
             self._batch.head_rows[: len(turn)] = head_rows[first : first + HEAD_ROWS]
             self._head.run(len(turn))
-            picks += self._backend.sample(self._head.output, self._token_bounds, self._known_tokens, turn)
+            self._backend.sample(self._head.output, self._token_bounds, self._known_tokens, turn)
+        picks, unread = self._backend.finish_step(), 0
+        for part in parts:
+            unread += part.picks
+            if part.drawn_rows:  # a lane that drew no token is about to end, and any will do
+                self._last_drawn[part.lane] = max(0, picks[unread - 1].token)
         return picks
 
     def _place(self, part: Part, first_row: int) -> None:
@@ -68,12 +76,15 @@ class Runner:
             self._page_counts[lane] += len(part.new_pages)
             batch.page_tables[lane, held : self._page_counts[lane]] = part.new_pages
         rows = slice(first_row, first_row + len(part.tokens))
-        batch.tokens[rows] = self._histories[lane, part.position : part.end] = part.tokens
+        tokens = [self._last_drawn[lane]] if part.tokens == [LAST_DRAWN] else part.tokens
+        batch.tokens[rows] = self._histories[lane, part.position : part.end] = tokens
         batch.positions[rows] = np.arange(part.position, part.end)
         batch.lanes[rows] = lane
 
 
-def largest_piece_values(spec: ModelSpec, capacity: Capacity) -> int:
+def largest_piece_values(spec: ModelSpec, shares: Sequence[float], capacity: Capacity) -> int:
     """An upper bound on the values that one rank puts into one gather."""
-    widest = max(spec.hidden_size, spec.mlp_size, spec.query_heads * spec.head_dim)
-    return max(capacity.step_rows * widest, HEAD_ROWS * spec.vocab_size)
+    layout = Layout.of(spec, shares)
+    mlp, heads, tokens = (int(np.diff(bounds).max()) for bounds in (layout.mlp, layout.query_heads, layout.vocabulary))
+    widest = max(spec.hidden_size + ROW_GRAIN, mlp, heads * spec.head_dim)  # an embedding crosses whole, and padded
+    return max(capacity.step_rows * widest, HEAD_ROWS * max(tokens, ROW_GRAIN))

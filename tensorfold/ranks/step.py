@@ -6,6 +6,7 @@ from tensorfold.backends.sampling import Pick, Sampling
 
 TARGET, DRAFTER = 0, 1  # a step's model
 VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
+LAST_DRAWN = -1  # as a part's only token: whatever its lane's last part drew, which the leader hasn't yet heard
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):

@@ -1,13 +1,20 @@
 """A rank's check on each step. The kernels trust the indices that pass it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorfold.errors import TensorFoldError
-from tensorfold.ranks.step import Capacity, Part, Step
+from tensorfold.ranks.step import LAST_DRAWN, Capacity, Part, Step
 
 
 class StepRefused(TensorFoldError):
     pass
+
+
+class _LaneState(NamedTuple):
+    rows: int
+    pages: int
+    drew: bool
 
 
 class StepRules:
@@ -17,7 +24,7 @@ class StepRules:
         self._epoch, self._layout_digest = epoch, layout_digest
         self._capacity, self._pages, self._vocab_sizes = capacity, pages, vocab_sizes
         self._next_sequence = 0
-        self._rows_and_pages: dict[tuple[int, int], tuple[int, int]] = {}  # by model and open lane
+        self._lanes: dict[tuple[int, int], _LaneState] = {}  # by model and open lane
 
     def accept(self, step: Step) -> None:
         """Takes note of a sound step. One that is refused changes nothing."""
@@ -31,7 +38,7 @@ class StepRules:
             after = {(step.model, part.lane): self._after(step.model, part) for part in step.parts}
         except StepRefused as reason:
             raise StepRefused(f"step {step.sequence} was refused: {reason}") from None
-        self._rows_and_pages.update(after)
+        self._lanes.update(after)
         self._next_sequence += 1
 
     def _check_rows(self, parts: list[Part]) -> None:
@@ -43,24 +50,25 @@ class StepRules:
         else:
             _require(prompt_rows <= self._capacity.chunk_rows, "it has more than a chunk of prompt beside a stream")
 
-    def _after(self, model: int, part: Part) -> tuple[int, int]:
+    def _after(self, model: int, part: Part) -> _LaneState:
         capacity, vocab_size = self._capacity, self._vocab_sizes[model]
         _require(0 <= part.lane < capacity.lanes, "a part names no lane")
         if part.opening is None:
-            _require((model, part.lane) in self._rows_and_pages, "a part's lane was never opened")
-            rows, pages = self._rows_and_pages[model, part.lane]
+            _require((model, part.lane) in self._lanes, "a part's lane was never opened")
+            rows, pages, drew = self._lanes[model, part.lane]
         else:
             _require(_all_below(part.opening.earlier_tokens, vocab_size), "a token is outside the vocabulary")
-            rows, pages = len(part.opening.earlier_tokens), 0
+            rows, pages, drew = len(part.opening.earlier_tokens), 0, False
         pages += len(part.new_pages)
         _require(0 <= part.position <= rows <= capacity.window, "a part skips rows")
         _require(part.position < part.end <= capacity.window, "a part is empty or runs past the window")
-        _require(_all_below(part.tokens + part.scored_tokens, vocab_size), "a token is outside the vocabulary")
+        tokens = [] if part.tokens == [LAST_DRAWN] and drew and part.position == rows else part.tokens
+        _require(_all_below(tokens + part.scored_tokens, vocab_size), "a token is outside the vocabulary")
         _require(_all_below(part.new_pages, self._pages), "a page is outside the pool")
         _require(capacity.pages_for(part.end) <= pages, "a part's rows have no page")
         _require(pages <= capacity.pages_for(capacity.window), "a lane has more pages than a window")
         _require(part.drawn_rows >= 0 and part.picks <= len(part.tokens), "a part has more picks than rows")
-        return part.end, pages
+        return _LaneState(part.end, pages, part.drawn_rows > 0)
 
 
 def _require(holds: bool, otherwise: str) -> None:

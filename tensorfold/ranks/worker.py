@@ -11,7 +11,8 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from tensorfold.backends.cpu.backend import CpuBackend, vector_path
+from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
+from tensorfold.backends.device import machine_id
 from tensorfold.errors import TensorFoldError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.families import load_model
@@ -19,10 +20,12 @@ from tensorfold.models.layers import Shard
 from tensorfold.models.shares import Layout
 from tensorfold.ranks import messages
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.runner import Runner
-from tensorfold.ranks.step import Outcome, Step
+from tensorfold.ranks.hardware import claim
+from tensorfold.ranks.heat import READING_INTERVAL_S, HeatGuard
+from tensorfold.ranks.runner import Runner, largest_piece_values
+from tensorfold.ranks.step import TARGET, Outcome, Step
 from tensorfold.ranks.step_rules import StepRules
-from tensorfold.transport import shm
+from tensorfold.transport.meeting import Meeting
 
 GATHER_TIMEOUT_S = 30
 WORKING_INTERVAL_S = 1
@@ -45,6 +48,13 @@ class LeaderLink:
             self._quiet_since_s = time.monotonic()
             self.send(messages.Working(weight_bytes))
 
+    def share(self, note: bytes) -> list[bytes]:
+        self.send(messages.Share(note))
+        return self.expect(messages.Shared).notes
+
+    def has_order_within(self, seconds: float) -> bool:
+        return bool(self._socket.poll(int(seconds * 1000)))
+
     def expect(self, kind: type[OrderT]) -> OrderT:
         # No deadline: an idle rank waits for as long as its leader lives.
         order = messages.decode_order(self._socket.recv())
@@ -55,28 +65,36 @@ class LeaderLink:
 
 
 def serve(link: LeaderLink) -> None:
-    link.send(messages.Hello())
+    link.send(messages.Hello(machine_id(), tuple(sorted(os.sched_getaffinity(0)))))
+    hardware = claim(link.expect(messages.Survey))
+    link.send(messages.Surveyed(hardware.device, hardware.threads))
+
     assigned = link.expect(messages.Assign)
-    capacity = assigned.capacity
-    fingerprint = Fingerprint.of_this_process(assigned.models, assigned.shares, capacity)
-    path = vector_path()
-    link.send(messages.Joined(fingerprint, path))
+    capacity, shares = assigned.capacity, assigned.shares
+    fingerprint = Fingerprint.of_this_process(assigned.models, shares, capacity, hardware.device)
+    link.send(messages.Joined(fingerprint))
 
     link.expect(messages.Load)
-    if assigned.cpu.cores:
-        os.sched_setaffinity(0, assigned.cpu.cores)
-    exchange = shm.attach(assigned.gathers, assigned.rank, GATHER_TIMEOUT_S, assigned.cpu.spin_us)
-    backend = CpuBackend(exchange, path, assigned.cpu.threads, assigned.cpu.spin_us, link.still_working)
-    runners = []
-    for model in assigned.models:
-        layout, checkpoint = Layout.of(model.spec, assigned.shares), Checkpoint.in_folder(Path(model.folder))
+    checkpoints = [Checkpoint.in_folder(Path(model.folder)) for model in assigned.models]
+    piece_values = max(largest_piece_values(model.spec, shares, capacity) for model in assigned.models)
+    meeting = Meeting(assigned.rank, len(shares), link.share, piece_values * ACTIVATION_BYTES, GATHER_TIMEOUT_S)
+    backend = hardware.open_backend(assigned.transport, meeting, checkpoints[TARGET].dtypes, link.still_working)
+    models = []
+    for model, checkpoint in zip(assigned.models, checkpoints, strict=True):
+        layout = Layout.of(model.spec, shares)
         shard = Shard(model.spec, layout, checkpoint, backend, lambda: link.still_working(backend.weight_bytes))
-        runners.append(Runner(shard, load_model(shard), capacity, assigned.pages, assigned.known_tokens))
+        models.append((shard, load_model(shard)))
+    runners = [Runner(*model, capacity, assigned.pages, assigned.known_tokens) for model in models]
     link.send(messages.Loaded(backend.weight_bytes))
 
     vocab_sizes = [model.spec.vocab_size for model in assigned.models]
     rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, assigned.pages, vocab_sizes)
+    heat = HeatGuard(hardware.temperature_c)
     while True:
+        if heat.has_changed():
+            link.send(messages.Heat(heat.too_hot))
+        if heat.too_hot and not link.has_order_within(READING_INTERVAL_S):
+            continue
         step = link.expect(Step)
         rules.accept(step)
         picks = runners[step.model].run(step.parts)

@@ -7,31 +7,18 @@ process ends, however that happens.
 import mmap
 import os
 
-import msgspec
 import numpy as np
 
 from tensorfold._kernels import Exchange, ShmExchange
+from tensorfold.transport.meeting import Meeting
 
 
-class ShmAddress(msgspec.Struct, frozen=True):
-    path: str
-    ranks: int
-    piece_bytes: int
-
-
-class ShmRegion:
-    """Holds a region open for ranks of the same user to attach to."""
-
-    def __init__(self, ranks: int, piece_bytes: int) -> None:
-        self._fd = os.memfd_create("tensorfold-gathers")
-        os.ftruncate(self._fd, ShmExchange.region_bytes(ranks, piece_bytes))
-        self.address = ShmAddress(f"/proc/{os.getpid()}/fd/{self._fd}", ranks, piece_bytes)
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-
-def attach(address: ShmAddress, rank: int, timeout_s: float, spin_us: int = 0) -> Exchange:
-    with open(address.path, "r+b") as file:
-        region = mmap.mmap(file.fileno(), 0)
-    return ShmExchange(np.frombuffer(region, np.uint8), rank, address.ranks, address.piece_bytes, timeout_s, spin_us)
+def connect(meeting: Meeting) -> Exchange:
+    """Every rank offers a region, and all take the first rank's. Only the same user can open it."""
+    with open(os.memfd_create("tensorfold-gathers"), "r+b") as own:
+        own.truncate(ShmExchange.region_bytes(meeting.ranks, meeting.piece_bytes))
+        path = meeting.share(f"/proc/{os.getpid()}/fd/{own.fileno()}".encode())[0]
+        with open(path, "r+b") as first:
+            region = np.frombuffer(mmap.mmap(first.fileno(), 0), np.uint8)
+        meeting.share(b"")  # the path lasts only while its owner stays here
+    return ShmExchange(region, meeting.rank, meeting.ranks, meeting.piece_bytes, meeting.timeout_s, meeting.spin_us)

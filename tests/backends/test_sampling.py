@@ -1,35 +1,32 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from tensorfold import _kernels
-from tensorfold.backends.cpu.backend import CpuBackend
 from tensorfold.backends.interface import Draw
 from tensorfold.backends.sampling import NO_TOKEN, Sampling
-from tests.support.backend import as_rows, exchanges
+from tests.support.backend import CPU_TARGETS, Cpu, new_rows, write
+from tests.support.ranks import on_each
 
 LOGITS = np.random.default_rng(0).standard_normal(50).astype(np.float32) * 2
 
 
-def sample(samplings, logits=LOGITS, history=(0,), bounds=None, known_tokens=None, path=None):
+def sample(target, samplings, logits=LOGITS, history=(0,), bounds=None, known_tokens=None, given=None):
     bounds = bounds or (0, len(logits))
 
-    def on_rank(exchange):
-        backend = CpuBackend(exchange, path or _kernels.supported_paths()[0], 1)
-        shard = np.tile(logits[bounds[exchange.rank] : bounds[exchange.rank + 1]], (len(samplings), 1))
-        rows = backend.record(lambda: as_rows(backend, shard), len(samplings)).output
-        draws = [Draw(backend.sampler(sampling), np.array(history, np.int32)) for sampling in samplings]
-        return backend.sample(rows, bounds, known_tokens or len(logits), draws)
+    def on_rank(backend):
+        shard = np.tile(logits[bounds[backend.rank] : bounds[backend.rank + 1]], (len(samplings), 1))
+        rows = backend.record(lambda: write(new_rows(backend, shard.shape[1], float32=True), shard), len(shard)).output
+        draws = [Draw(backend.sampler(sampling), np.array(history, np.int32), given) for sampling in samplings]
+        backend.sample(rows, bounds, known_tokens or len(logits), draws)
+        return backend.finish_step()
 
-    with ThreadPoolExecutor(len(bounds)) as pool:
-        first, *others = pool.map(on_rank, exchanges(len(bounds) - 1))
+    first, *others = on_each(on_rank, target.ranks(len(bounds) - 1))
     assert all(picks == first for picks in others)
     return first
 
 
+@pytest.mark.parametrize("target", CPU_TARGETS[:1], indirect=True)  # the next test holds the others to the CPU
 @pytest.mark.parametrize(
     "settings",
     [
@@ -41,7 +38,7 @@ def sample(samplings, logits=LOGITS, history=(0,), bounds=None, known_tokens=Non
         {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.4},
     ],
 )
-def test_draws_follow_the_distribution_that_transformers_gives(settings):
+def test_draws_follow_the_distribution_that_transformers_gives(target, settings):
     history, count = np.argsort(LOGITS)[[-1, -3, 0]].tolist(), 12000
     scores = torch.tensor(LOGITS[None])
     for name, warper in (
@@ -55,36 +52,47 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings):
             scores = warper(settings[name])(torch.tensor([history]), scores)
     expected = scores[0].softmax(0).numpy() * count
 
-    picks = sample([Sampling(seed=seed, **settings) for seed in range(count)], history=history)
+    picks = sample(target, [Sampling(seed=seed, **settings) for seed in range(count)], history=history)
     seen = np.bincount([pick.token for pick in picks], minlength=len(LOGITS))
     assert not seen[expected == 0].any()
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
-def test_picks_do_not_depend_on_shards_paths_or_asking_for_logprobs():
-    settings = [{"temperature": 0.0}, {"temperature": 1.2}, {"temperature": 0.9, "top_p": 0.7}]
-    common = {"frequency_penalty": 0.5, "logit_bias": ((7, 2.0), (40, 1.0))}
+def test_picks_do_not_depend_on_backend_shards_other_rows_or_asking_for_logprobs(target):
+    logits = np.random.default_rng(1).standard_normal(4200).astype(np.float32) * 3  # three of a GPU's blocks
+    history = np.argsort(logits)[[-1, -2, -2, -5]].tolist()
+    cuts = [{}, {"top_p": 0.7}, {"top_k": 9}, {"min_p": 0.05}, {"top_k": 30, "top_p": 0.9, "min_p": 0.01}]
+    common = {"frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": ((7, 9.0), (history[1], 1.0))}
     samplings = [
-        Sampling(seed=seed, logprobs=logprobs, **common, **one)
-        for seed in range(40)
-        for one in settings
+        Sampling(temperature, seed=2**64 - 1 - seed, logprobs=logprobs, **common, **cut)
+        for seed, (temperature, cut) in enumerate([(0.0, {}), *((1.2, cut) for cut in cuts * 3)])
         for logprobs in (None, 3)
     ]
-    expected = sample(samplings, history=[3, 7, 7, 45])
-    assert [pick.token for pick in expected[::2]] == [pick.token for pick in expected[1::2]]
-    for path in _kernels.supported_paths():
-        assert sample(samplings, history=[3, 7, 7, 45], bounds=(0, 16, 16, 33, 50), path=path) == expected
+    expected = sample(target, samplings, logits, history)
+    tokens = [pick.token for pick in expected]
+    assert tokens[::2] == tokens[1::2]
+    assert tokens == [pick.token for pick in sample(Cpu("scalar"), samplings, logits, history)]
+    assert sample(target, samplings, logits, history, bounds=(0, 16, 16, 2133, 4200)) == expected
+    assert [sample(target, [sampling], logits, history)[0] for sampling in samplings[:12]] == expected[:12]
+    if isinstance(target, Cpu):
+        assert sample(Cpu("scalar"), samplings, logits, history) == expected
 
 
-def test_noise_changes_with_choice_and_position():
+def test_a_given_token_is_scored_in_place_of_a_draw(target):
+    [pick] = sample(target, [Sampling(1.0, logprobs=0)], given=31, bounds=(0, 20, 50))
+    exact = torch.tensor(LOGITS).double().log_softmax(0)[31].item()
+    assert (pick.token, pick.logprob, pick.likeliest) == (31, pytest.approx(exact, abs=1e-6), [])
+
+
+def test_noise_changes_with_choice_and_position(target):
     flat = np.zeros(5000, np.float32)
-    tokens = [pick.token for pick in sample([Sampling(1.0, choice=choice) for choice in range(4)], flat)]
-    tokens += [sample([Sampling(1.0)], flat, history=[0] * length)[0].token for length in (2, 3, 4)]
+    tokens = [pick.token for pick in sample(target, [Sampling(1.0, choice=choice) for choice in range(4)], flat)]
+    tokens += [sample(target, [Sampling(1.0)], flat, history=[0] * length)[0].token for length in (2, 3, 4)]
     assert len(set(tokens)) == 7
 
 
-def test_logprobs_are_the_models_own_whatever_the_settings():
-    [pick] = sample([Sampling(temperature=0.3, top_k=4, logit_bias=((9, 100.0),), logprobs=3)])
+def test_logprobs_are_the_models_own_whatever_the_settings(target):
+    [pick] = sample(target, [Sampling(temperature=0.3, top_k=4, logit_bias=((9, 100.0),), logprobs=3)])
     exact = torch.tensor(LOGITS).double().log_softmax(0)
     assert (pick.token, pick.logprob) == (9, pytest.approx(exact[9].item(), abs=1e-6))
     assert [token for token, _ in pick.likeliest] == exact.topk(3).indices.tolist()
@@ -100,24 +108,28 @@ def test_logprobs_are_the_models_own_whatever_the_settings():
         ({"frequency_penalty": 0.6}, 1),
     ],
 )
-def test_presence_and_frequency_count_the_reply_alone(penalty, winner):
-    [pick] = sample([Sampling(prompt_length=3, **penalty)], np.float32([2, 1, 0]), history=[1, 1, 0, 0, 0])
+def test_presence_and_frequency_count_the_reply_alone(target, penalty, winner):
+    [pick] = sample(target, [Sampling(prompt_length=3, **penalty)], np.float32([2, 1, 0]), history=[1, 1, 0, 0, 0])
     assert pick.token == winner
 
 
-def test_ties_go_to_the_lower_token():
+def test_ties_go_to_the_lower_token(target):
     logits = np.float32([0, 5, 5, 5])
-    picks = sample([Sampling(), Sampling(1.0, top_k=1), Sampling(1.0, top_p=0.0, logprobs=2)], logits, bounds=(0, 2, 4))
+    picks = sample(
+        target, [Sampling(), Sampling(1.0, top_k=1), Sampling(1.0, top_p=0.0, logprobs=2)], logits, bounds=(0, 2, 4)
+    )
     assert [pick.token for pick in picks] == [1, 1, 1]
     assert [token for token, _ in picks[2].likeliest] == [1, 2]
 
 
-def test_padding_rows_never_come_out():
-    samplings = [Sampling(2.0, seed=seed, logprobs=5 if seed % 2 else None) for seed in range(200)]
-    picks = sample(samplings, np.float32([0, 0, 0, 9, 9, 9]), bounds=(0, 2, 4, 6), known_tokens=3)
+def test_padding_rows_never_come_out(target):
+    samplings = [Sampling(2.0, seed=seed, logprobs=5 if seed % 2 else None) for seed in range(40)]
+    picks = sample(target, samplings, np.float32([0, 0, 0, 9, 9, 9]), bounds=(0, 2, 4, 6), known_tokens=3)
     assert {pick.token for pick in picks} == {token for pick in picks for token, _ in pick.likeliest} == {0, 1, 2}
 
 
-def test_a_row_of_nan_gives_no_token():
-    picks = sample([Sampling(), Sampling(1.0), Sampling(1.0, top_p=0.5, logprobs=1)], np.full(20, np.nan, np.float32))
+def test_a_row_of_nan_gives_no_token(target):
+    picks = sample(
+        target, [Sampling(), Sampling(1.0), Sampling(1.0, top_p=0.5, logprobs=1)], np.full(20, np.nan, np.float32)
+    )
     assert [pick.token for pick in picks] == [NO_TOKEN] * 3

@@ -9,7 +9,7 @@ overwritten page changes the reply. Each reply is compared with one worked out w
 
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tensorfold.backends.sampling import Pick, Sampling
@@ -23,7 +23,7 @@ from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.lanes.scheduler import Pace, Scheduler
 from tensorfold.lanes.stepper import Stepper
-from tensorfold.ranks.step import DRAFTER, TARGET, Capacity, Outcome, Step
+from tensorfold.ranks.step import DRAFTER, LAST_DRAWN, TARGET, Capacity, Outcome, Step
 from tensorfold.ranks.step_rules import StepRules
 
 VOCABULARY = 12
@@ -61,17 +61,22 @@ class FakeRanks:
         self.now_s = 0.0
         self.seconds = {TARGET: lambda rows: 0.03 + 0.002 * rows, DRAFTER: lambda rows: 0.005 + 0.0003 * rows}
         self.before_step = lambda model, parts: None
-        self.steps = self.failed_restores = 0
+        self.steps = self.early_steps = self.failed_restores = 0
         self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
         self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
         self.restore_failure_rate, self.drafter_error_rate = restore_failure_rate, drafter_error_rate
-        self._contents, self._lanes = {}, {}
+        self._contents, self._lanes, self._last_drawn, self._outcomes = {}, {}, {}, deque()
 
-    def run(self, model, parts):
+    def finish_step(self):
+        seconds, outcome = self._outcomes.popleft()
+        self.now_s += seconds
+        return outcome
+
+    def start_step(self, model, parts):
         self.before_step(model, parts)
         self._rules.accept(Step(0, self.steps, "", model, parts))
         self.steps += 1
-        self.now_s += self.seconds[model](sum(len(part.tokens) for part in parts))
+        self.early_steps += bool(self._outcomes)
         picks, unrestored = [], []
         for part in parts:
             picks += self._run_part(model, part)
@@ -79,20 +84,21 @@ class FakeRanks:
                 unrestored.append(part.lane)
                 self.failed_restores += 1
                 picks[len(picks) - part.picks :] = [Pick(1)] * part.picks
-        return Outcome(picks, unrestored)
+        seconds = self.seconds[model](sum(len(part.tokens) for part in parts))
+        self._outcomes.append((seconds, Outcome(picks, unrestored)))
 
     def _run_part(self, model, part):
         if part.opening:
             self._lanes[model, part.lane] = part.opening.sampling, [], list(part.opening.earlier_tokens)
         sampling, page_table, history = self._lanes[model, part.lane]
         page_table += part.new_pages
-        history[part.position :] = part.tokens
+        history[part.position :] = [self._last_drawn[model, part.lane]] if part.tokens == [LAST_DRAWN] else part.tokens
         slots = [(model, page_table[row // self._page_rows], row % self._page_rows) for row in range(part.end)]
         seen = [self._contents.get(slot, (-1, -1)) for slot in slots[: part.position]]
         # A drafter that read the wrong pages would only draft worse, so its reads are checked here.
         assert [token for _, token in seen] == history[: part.position], "a lane's pages hold other tokens"
         rows = [content for content, _ in seen]
-        for slot, token in zip(slots[part.position :], part.tokens, strict=True):
+        for slot, token in zip(slots[part.position :], history[part.position :], strict=True):
             rows.append(row_content(rows, token))
             self._contents[slot] = rows[-1], token
 
@@ -101,6 +107,7 @@ class FakeRanks:
         for row in range(part.end - part.drawn_rows, part.end):
             wrong = model == DRAFTER and self._rng.random() < self.drafter_error_rate
             picks.append(Pick((next_token(rows[row], history[row], sampling.seed) + wrong) % VOCABULARY))
+            self._last_drawn[model, part.lane] = picks[-1].token
         return picks
 
 
@@ -113,7 +120,7 @@ def make_scheduler(capacity, pool, ranks, prompt_share=0.8, sources=()):
     def costs(model):
         return StepCosts({rows: ranks.seconds[model](rows) for rows in (1, 2, 4, 8, 16, 32, 512)})
 
-    stepper = Stepper(ranks.run, lambda: ranks.now_s)
+    stepper = Stepper(ranks, lambda: ranks.now_s)
     known = {
         "copies": Copies(),
         "model": DraftModel(stepper, costs(DRAFTER), pool, capacity.page_rows, capacity.chunk_rows),
@@ -159,8 +166,8 @@ class Simulation:
             while to_come and (rng.random() < arrival_rate or not self.scheduler.has_work):
                 self.arrive()
                 to_come -= 1
-            if self.scheduler.has_work and rng.random() < cancel_rate:
-                self.cancel(rng.choice(self.lanes.running + self.lanes.waiting))
+            if (jobs := self.lanes.running + self.lanes.waiting) and rng.random() < cancel_rate:
+                self.cancel(rng.choice(jobs))
             if self.scheduler.has_work:
                 for progress in self.scheduler.run_round():
                     self.absorb(progress)
@@ -174,6 +181,7 @@ class Simulation:
             )
             self.seen.update(rejected=job.drafted - job.accepted)
         self.seen["failed restores"] = self.ranks.failed_restores
+        self.seen["early steps"] = self.ranks.early_steps
         return self.seen
 
     def arrive(self):

@@ -170,6 +170,19 @@ def test_nearly_finished_replies_go_first_for_a_quarter_of_the_prompts_time_at_m
     assert 0.15 * own_s < lent_s < 0.25 * own_s + 0.2  # the last reply may outlive the prompt
 
 
+def test_paused_prompts_wait_while_streams_go_on():
+    rig = Rig()
+    stream = rig.add(1, 20)
+    rig.run(1)
+    prompt = rig.add(40)
+    rig.scheduler.prompts_paused = True
+    rig.run()
+    assert (len(stream.tokens), any(rig.rows_of(prompt)), rig.scheduler.has_work) == (21, False, False)
+    rig.scheduler.prompts_paused = False
+    rig.run()
+    assert len(prompt.tokens) == 41
+
+
 def test_chances_move_only_at_the_depths_that_were_reached():
     odds = Odds()
     odds.learn(drafted=4, accepted=1)

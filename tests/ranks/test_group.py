@@ -10,6 +10,7 @@ from tensorfold import Engine, StartError
 from tensorfold.models.config import read_spec
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks import group as group_module
+from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.group import RankGroup, RankLost
 from tensorfold.ranks.step import Capacity, Part
 
@@ -23,18 +24,22 @@ def group():
 
 
 def join(group, folder):
-    group.join([ModelFiles(str(folder), read_spec(folder))], (1.0, 1.0), CAPACITY, pages=4, known_tokens=400, threads=1)
+    group.survey("cpu", threads=1)
+    group.join(
+        [ModelFiles(str(folder), read_spec(folder))], (1.0, 1.0), CAPACITY, pages=4, known_tokens=400, transport="shm"
+    )
 
 
 def test_ranks_that_see_other_weights_are_refused_before_they_load(tiny_model, tmp_path, monkeypatch, caplog):
     weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
-    share_cores = group_module.share_cores
+    of_this_process = Fingerprint.of_this_process
 
     def change_weights_once_the_leader_has_looked(*arguments):
+        fingerprint = of_this_process(*arguments)
         weights.write_bytes(weights.read_bytes()[:-2] + b"ab")
-        return share_cores(*arguments)
+        return fingerprint
 
-    monkeypatch.setattr(group_module, "share_cores", change_weights_once_the_leader_has_looked)
+    monkeypatch.setattr(Fingerprint, "of_this_process", change_weights_once_the_leader_has_looked)
     mismatch = r"rank 0 on \S+ has checkpoint_digest = [0-9a-f]{64}, but the leader has [0-9a-f]{64}"
     with caplog.at_level(logging.INFO), pytest.raises(StartError, match=mismatch):
         Engine(weights.parent, tp=2)

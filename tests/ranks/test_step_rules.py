@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from tensorfold.backends.sampling import Sampling
 from tensorfold.ranks import messages
-from tensorfold.ranks.step import Capacity, Opening, Part, Step
+from tensorfold.ranks.step import LAST_DRAWN, Capacity, Opening, Part, Step
 from tensorfold.ranks.step_rules import StepRefused, StepRules
 
 OPENING = Opening(Sampling(temperature=0.5, logit_bias=((3, 1.0),), seed=2**64 - 1))
@@ -51,6 +51,7 @@ def with_part(**changes):
         (with_part(position=4), "skips rows"),
         (with_part(opening=OPENING), "skips rows"),
         (with_part(tokens=[1, 100]), "vocabulary"),
+        (with_part(tokens=[LAST_DRAWN]), "vocabulary"),  # its lane has drawn nothing
         (with_part(scored_tokens=[-1]), "vocabulary"),
         (with_part(new_pages=[5]), "outside the pool"),
         (with_part(new_pages=[]), "no page"),

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.backend import exchanges
+from tests.support.ranks import exchanges
 
 
 def piece(rank, gather):

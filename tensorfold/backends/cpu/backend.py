@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 
 from tensorfold import _kernels
 from tensorfold.backends.cpu import memory
+from tensorfold.backends.device import Device
 from tensorfold.backends.interface import Batch, Bounds, Draw, Indices, Pass, QueryHeads, StoredRows
+from tensorfold.backends.lent_rows import LentRows
 from tensorfold.backends.sampling import Pick, Sampling
 from tensorfold.errors import StartError
 
 PATH_VARIABLE = "TFRANK_CPU_PATH"
-PAGE_ROWS = _kernels.PAGE_ROWS
 ACTIVATION_BYTES = 4
-TOOLCHAIN = _kernels.COMPILER
 
 
 def vector_path() -> str:
@@ -28,6 +27,11 @@ def vector_path() -> str:
     if name not in supported:
         raise StartError(f"{PATH_VARIABLE} is {name!r}, but this CPU runs only {', '.join(supported)}.")
     return name
+
+
+def describe() -> Device:
+    # Every vector path gives the same bits, so hosts may differ in theirs.
+    return Device("cpu", vector_path(), "any", _kernels.COMPILER, memory.describe())
 
 
 def _matrix_form(stack: Sequence[StoredRows]) -> tuple[_kernels.WeightType, int, int]:
@@ -58,20 +62,10 @@ def _buffer(max_rows: int, width: int) -> NDArray[np.float32]:
     return storage.view(np.float32).reshape(max_rows, stride)
 
 
-@dataclass
-class CpuRows:
-    """Activations. When the model drops them, later operations of the pass reuse their buffer."""
-
-    buffer: NDArray[np.float32]
-    width: int
-    spares: list[NDArray[np.float32]]
-
+class CpuRows(LentRows[NDArray[np.float32]]):
     @property
     def native(self) -> _kernels.Rows:
         return _kernels.Rows(self.buffer, self.width)
-
-    def __del__(self) -> None:
-        self.spares.append(self.buffer)
 
 
 class CpuBackend:
@@ -93,6 +87,7 @@ class CpuBackend:
         self._still_working = still_working
         self._arena = memory.WeightArena()
         self._whole_logits: dict[tuple[int, int], _kernels.Rows] = {}
+        self._picks: list[Pick] = []
 
     @property
     def weight_bytes(self) -> int:
@@ -151,6 +146,8 @@ class CpuBackend:
         self._program.linear(x.native, weights, out.native)
         return out
 
+    logits = linear
+
     def add_into(self, residual: CpuRows, addend: CpuRows) -> None:
         self._program.add(residual.native, addend.native)
 
@@ -188,11 +185,15 @@ class CpuBackend:
     def sampler(self, sampling: Sampling) -> _kernels.SamplingRule:
         return _kernels.SamplingRule(**msgspec.structs.asdict(sampling))
 
-    def sample(self, logits: CpuRows, token_bounds: Bounds, known_tokens: int, draws: Sequence[Draw]) -> list[Pick]:
+    def sample(self, logits: CpuRows, token_bounds: Bounds, known_tokens: int, draws: Sequence[Draw]) -> None:
         shape = len(logits.buffer), token_bounds[-1]
         if shape not in self._whole_logits:
             self._whole_logits[shape] = _kernels.Rows(_buffer(*shape), token_bounds[-1])
         picks = _kernels.sample(
             self._cpu, self._exchange, draws, token_bounds, known_tokens, logits.native, self._whole_logits[shape]
         )
-        return [Pick(*pick) for pick in picks]
+        self._picks += [Pick(*pick) for pick in picks]
+
+    def finish_step(self) -> list[Pick]:
+        picks, self._picks = self._picks, []
+        return picks

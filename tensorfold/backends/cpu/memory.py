@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorfold.backends.device import HOST_RESERVED_SHARE, Memory, machine_id
+
 HUGE_PAGE_BYTES = 2 << 20
 CACHE_LINE_BYTES = 64
 MAP_NORESERVE = 0x4000  # mmap names it only from Python 3.13
@@ -37,6 +39,10 @@ class WeightArena:
         taken, self._unused = self._unused[:size_bytes], self._unused[aligned_bytes:]
         self.used_bytes += aligned_bytes
         return taken
+
+
+def describe() -> Memory:
+    return Memory(machine_id(), available_bytes(), HOST_RESERVED_SHARE)
 
 
 def available_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:

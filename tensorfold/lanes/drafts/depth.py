@@ -53,10 +53,14 @@ class DepthRule:
         self._balances_s = dict.fromkeys(sources, OPENING_BALANCE_ROUNDS * costs.seconds(1))
         self._streams, self._plain_s = 0, 0.0  # of the round last chosen
 
-    def choose(self, streams: list[Job]) -> dict[Job, Order]:
-        self._streams, self._plain_s = len(streams), self._costs.seconds(len(streams))
+    def earn(self, streams: int) -> None:
+        """Pays each source its allowance for a round."""
+        self._streams, self._plain_s = streams, self._costs.seconds(streams)
         for source, balance_s in self._balances_s.items():
             self._balances_s[source] = min(balance_s + ALLOWANCE * self._plain_s, MAX_BALANCE_ROUNDS * self._plain_s)
+
+    def choose(self, streams: list[Job]) -> dict[Job, Order]:
+        self.earn(len(streams))
         bids = {job: offers for job in streams if job.drafts and (offers := self._bids(job))}
         orders, draft_s = self._share_rows(
             {job: max(offers, key=self._rate_alone) if offers[1:] else offers[0] for job, offers in bids.items()}

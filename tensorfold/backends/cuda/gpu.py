@@ -1,0 +1,92 @@
+"""The GPU that a rank owns: what it is, how much room it has, and how hot it runs."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pynvml
+import torch
+import triton
+from numpy.typing import NDArray
+
+from tensorfold.backends.cpu import memory
+from tensorfold.backends.device import GPU_RESERVED_SHARE, Device, Memory, machine_id
+from tensorfold.errors import StartError
+
+OLDEST_CAPABILITY = 8, 0
+DISCRETE_RESERVE_BYTES = 2 << 30  # step buffers, graphs and NCCL
+UNIFIED_RESERVE_BYTES = 9 << 30  # those, and the host itself, which resets if memory runs out
+
+
+@dataclass(frozen=True)
+class Gpu:
+    place: torch.device
+    name: str
+    uuid: str
+    architecture: str
+    shared_bytes: int  # the most that one block may have
+    unified: bool  # whether it shares the host's memory
+
+    @classmethod
+    def claim(cls, local_rank: int) -> "Gpu":
+        """The ranks on a host take its GPUs in turn. Under TRITON_INTERPRET=1 the CPU stands in for one."""
+        if triton.knobs.runtime.interpret:
+            return cls(torch.device("cpu"), "Triton's interpreter", machine_id(), "interpreter", 99 << 10, False)
+        if not torch.cuda.is_available():
+            raise StartError(
+                f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and install a CUDA build of torch."
+            )
+        place = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(place)
+        found = torch.cuda.get_device_properties(place)
+        if (found.major, found.minor) < OLDEST_CAPABILITY:
+            raise StartError(f"The {found.name} is older than Ampere, which the kernels need. Use --device cpu.")
+        return cls(
+            place,
+            found.name,
+            f"GPU-{found.uuid}",
+            f"sm_{found.major}{found.minor}",
+            found.shared_memory_per_block_optin,
+            bool(found.is_integrated),
+        )
+
+    @property
+    def is_real(self) -> bool:
+        return bool(self.place.type == "cuda")
+
+    def describe(self) -> Device:
+        # CUDA's own figure counts a unified host's page cache as used.
+        in_host_memory = self.unified or not self.is_real
+        free_bytes = memory.available_bytes() if in_host_memory else torch.cuda.mem_get_info(self.place)[0]
+        free_bytes -= UNIFIED_RESERVE_BYTES if self.unified else DISCRETE_RESERVE_BYTES
+        toolchain = f"Triton {triton.__version__}, torch {torch.__version__}"
+        room = Memory(self.uuid, max(0, free_bytes), GPU_RESERVED_SHARE)
+        return Device("cuda", self.name, self.architecture, toolchain, room)
+
+    def temperature_c(self) -> float | None:
+        with contextlib.suppress(pynvml.NVMLError):
+            return float(pynvml.nvmlDeviceGetTemperature(self._sensors, pynvml.NVML_TEMPERATURE_GPU))
+        return None
+
+    @functools.cached_property
+    def _sensors(self) -> Any:
+        pynvml.nvmlInit()
+        return pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
+
+    def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory for a copy that doesn't wait. torch reuses it only once that copy is done."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.is_real)
+
+    def upload(self, values: NDArray[np.generic]) -> torch.Tensor:
+        source = torch.from_numpy(values)
+        return self.staging(source.shape, source.dtype).copy_(source).to(self.place, non_blocking=True)
+
+    def download(self, values: torch.Tensor) -> torch.Tensor:
+        """Readable after `wait`."""
+        return self.staging(values.shape, values.dtype).copy_(values, non_blocking=True)
+
+    def wait(self) -> None:
+        if self.is_real:
+            torch.cuda.current_stream().synchronize()

@@ -1,0 +1,303 @@
+"""Paged attention whose sums depend only on a query's position.
+
+A history is cut into spans at fixed positions, and span n belongs to strand n % STRANDS. Each strand
+is summed in order of position, and the strands are merged in order. For a few rows each strand gets
+a program of its own; for a prompt one program takes them in turn. Both do the same arithmetic, and a
+history of any length needs the same grid and scratch space, as a CUDA graph requires.
+
+Every sum over keys is a `tl.dot`, the softmax's too, because the order of `tl.sum` follows the tile.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tensorfold.backends.cuda.kernels.launch import launch
+from tensorfold.backends.interface import PAGE_ROWS, QueryHeads
+
+SPAN_KEYS, STRANDS = 512, 32
+TILE_FIELDS = tl.constexpr(5)  # first row, rows, lane, first position, first row of the scratch space
+STORED_ROWS = 16  # by one program
+
+_PAGE_ROWS = tl.constexpr(PAGE_ROWS)
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that keys that a query can't see change nothing
+_DOT_WIDTH = tl.constexpr(16)  # the narrowest operand
+
+
+class Geometry(NamedTuple):
+    """The constants of one model's attention on one rank."""
+
+    heads: QueryHeads
+    head_dim: int
+
+    @property
+    def dims(self) -> int:
+        return max(16, int(triton.next_power_of_2(self.head_dim)))
+
+    def tile_queries(self, *, split: bool) -> int:
+        queries = 16 if split else 128 if self.dims <= 128 else 64
+        return max(queries, int(triton.next_power_of_2(self.heads.per_kv_head)))
+
+    def tile_rows(self, *, split: bool) -> int:
+        return self.tile_queries(split=split) // self.heads.per_kv_head
+
+    def constants(self, *, split: bool) -> dict[str, int]:
+        return {
+            "HEADS": self.heads.owned,
+            "GROUP": self.heads.per_kv_head,
+            "SKIPPED": self.heads.skipped,
+            "HEAD_DIM": self.head_dim,
+            "DIMS": self.dims,
+            "QUERIES": self.tile_queries(split=split),
+            "SPAN": SPAN_KEYS,
+            "STRANDS": STRANDS,
+        }
+
+
+def scratch_width(geometry: Geometry) -> int:
+    """For each head and strand of a row: the weighted values, then the peak and the total weight."""
+    return geometry.heads.owned * STRANDS * (geometry.dims + int(_DOT_WIDTH.value))
+
+
+@triton.jit
+def _saturated(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    pages: tl.tensor,
+    rows: tl.tensor,
+    qkv_stride: tl.tensor,
+    angles_stride: tl.tensor,
+    queries_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    head, dim = tl.program_id(1), tl.arange(0, DIMS)[None, :]
+    slot = tl.load(slots + row, row < rows, -1).to(tl.int64)
+    inside = (slot >= 0) & (dim < HEAD_DIM)
+
+    in_first_half = dim < HEAD_DIM // 2
+    pair = tl.where(in_first_half, dim, dim - HEAD_DIM // 2)
+    cos = tl.load(angles + row * angles_stride + pair, inside, 0.0)
+    sin = tl.load(angles + row * angles_stride + HEAD_DIM // 2 + pair, inside, 0.0)
+    source = qkv + row * qkv_stride + head * HEAD_DIM
+    own = tl.load(source + dim, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + tl.where(in_first_half, dim + HEAD_DIM // 2, pair), inside, 0.0).to(tl.float32)
+    rotated = _saturated(own * cos + tl.where(in_first_half, -partner, partner) * sin, LARGEST)
+
+    if head < HEADS:
+        tl.store(queries + row * queries_stride + head * HEAD_DIM + dim, rotated, inside)
+    else:
+        value = tl.load(source + KV_HEADS * HEAD_DIM + dim, inside, 0.0).to(tl.float32)
+        # Earlier rows multiply this value by zero, which NaN would survive. So a NaN moves to the key,
+        # where only the rows that may see it meet it.
+        is_nan = value != value
+        page_head = slot // _PAGE_ROWS * KV_HEADS + head - HEADS
+        key_place = pages + (page_head * 2 * _PAGE_ROWS + slot % _PAGE_ROWS) * HEAD_DIM + dim
+        tl.store(key_place, tl.where(is_nan, value, rotated), inside)
+        tl.store(key_place + _PAGE_ROWS * HEAD_DIM, tl.where(is_nan, 0.0, _saturated(value, LARGEST)), inside)
+
+
+def rotate_and_store(
+    rows: int,
+    geometry: Geometry,
+    qkv: torch.Tensor,
+    angles: torch.Tensor,
+    slots: torch.Tensor,
+    queries: torch.Tensor,
+    pages: torch.Tensor,
+) -> None:
+    """`pages` is [page, KV head, keys or values, row, dimension]. A slot counts rows along the pool."""
+    heads, kv_heads = geometry.heads.owned, pages.shape[1]
+    launch(
+        _rotate_and_store,
+        (triton.cdiv(rows, STORED_ROWS), heads + kv_heads),
+        *(qkv, angles, slots, queries, pages, rows, qkv.stride(0), angles.stride(0), queries.stride(0)),
+        *(heads, kv_heads, geometry.head_dim, geometry.dims, STORED_ROWS, torch.finfo(pages.dtype).max),
+    )
+
+
+@triton.jit
+def _tile_queries(
+    tile: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, SKIPPED: tl.constexpr, QUERIES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile holds some rows of one lane, each with the query heads of one KV head."""
+    query = tl.arange(0, QUERIES)
+    row, head = query // GROUP, tl.program_id(1) * GROUP + query % GROUP - SKIPPED
+    return row, head, (row < tl.load(tile + 1)) & (head >= 0) & (head < HEADS)
+
+
+@triton.jit
+def _sum_strand(
+    queries: tl.tensor,
+    positions: tl.tensor,
+    length: tl.tensor,
+    strand: tl.tensor,
+    page_table: tl.tensor,
+    head_pages: tl.tensor,
+    page_stride: tl.tensor,
+    scale: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SPAN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    KEYS: tl.constexpr = 64 if DIMS <= 128 else 32
+    peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
+    weight = tl.zeros((QUERIES, _DOT_WIDTH), tl.float32)
+    total = tl.zeros((QUERIES, DIMS), tl.float32)
+    ones = tl.full((KEYS, _DOT_WIDTH), 1.0, tl.float32).to(queries.dtype)
+    dim = tl.arange(0, DIMS)[None, :]
+
+    in_last_span = tl.minimum(tl.maximum(length % (SPAN * STRANDS) - strand * SPAN, 0), SPAN)
+    for first in range(0, length // (SPAN * STRANDS) * SPAN + in_last_span, KEYS):
+        position = (first // SPAN * STRANDS + strand) * SPAN + first % SPAN + tl.arange(0, KEYS)
+        page = tl.load(page_table + position // _PAGE_ROWS, position < length, 0).to(tl.int64)
+        place = head_pages + (page * page_stride + position % _PAGE_ROWS * HEAD_DIM)[:, None] + dim
+        stored = (position < length)[:, None] & (dim < HEAD_DIM)
+        scores = tl.dot(queries, tl.trans(tl.load(place, stored, 0.0))) * scale
+        scores = tl.where(position[None, :] <= positions[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shrink = tl.exp2(peak - new_peak)[:, None]
+        weights = tl.exp2(scores - new_peak[:, None]).to(queries.dtype)
+        weight = tl.dot(weights, ones, weight * shrink)
+        total = tl.dot(weights, tl.load(place + _PAGE_ROWS * HEAD_DIM, stored, 0.0), total * shrink)
+        peak = new_peak
+    return peak, tl.max(weight, 1), total  # the weight's columns are all the same
+
+
+@triton.jit
+def _merged(
+    peak: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    next_peak: tl.tensor,
+    next_weight: tl.tensor,
+    next_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_peak = tl.maximum(peak, next_peak)
+    share, next_share = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    return (
+        new_peak,
+        weight * share + next_weight * next_share,
+        total * share[:, None] + next_total * next_share[:, None],
+    )
+
+
+@triton.jit
+def _scratch_place(
+    scratch: tl.tensor,
+    tile: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    strand: tl.tensor,
+    HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> tl.tensor:
+    return scratch + (((tl.load(tile + 4) + row) * HEADS + head) * STRANDS + strand) * (DIMS + _DOT_WIDTH)
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    pages: tl.tensor,
+    tiles: tl.tensor,
+    page_tables: tl.tensor,
+    scratch: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    stride: tl.tensor,
+    page_stride: tl.tensor,
+    page_table_stride: tl.tensor,
+    PHASE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SKIPPED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SPAN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> None:
+    """PHASE is "whole", or "strand" and then "merge", which pass each strand through `scratch`."""
+    tile = tiles + tl.program_id(0) * TILE_FIELDS
+    length = tl.load(tile + 3) + tl.load(tile + 1)  # negative for a tile that only pads a graph's grid
+    if tl.program_id(2) * SPAN >= length:
+        return
+    row, head, used = _tile_queries(tile, HEADS, GROUP, SKIPPED, QUERIES)
+    dim = tl.arange(0, DIMS)[None, :]
+    offset = ((tl.load(tile) + row).to(tl.int64) * stride + head * HEAD_DIM)[:, None] + dim
+    inside = used[:, None] & (dim < HEAD_DIM)
+    vectors = tl.load(queries + offset, inside, 0.0)
+    positions = tl.load(tile + 3) + row
+    page_table = page_tables + tl.load(tile + 2) * page_table_stride
+    head_pages = pages + tl.program_id(1) * (2 * _PAGE_ROWS * HEAD_DIM)
+
+    if PHASE == "strand":
+        peak, weight, total = _sum_strand(
+            vectors, positions, length, tl.program_id(2), page_table, head_pages, page_stride, scale,
+            HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
+        )  # fmt: skip
+        place = _scratch_place(scratch, tile, row, head, tl.program_id(2), HEADS, DIMS, STRANDS)
+        tl.store(place[:, None] + dim, total, used[:, None])
+        tl.store(place + DIMS, peak, used)
+        tl.store(place + DIMS + 1, weight, used)
+    else:
+        peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
+        weight = tl.zeros((QUERIES,), tl.float32)
+        total = tl.zeros((QUERIES, DIMS), tl.float32)
+        for strand in range(tl.minimum(tl.cdiv(length, SPAN), STRANDS)):
+            if PHASE == "merge":
+                place = _scratch_place(scratch, tile, row, head, strand, HEADS, DIMS, STRANDS)
+                next_total = tl.load(place[:, None] + dim, used[:, None], 0.0)
+                next_peak, next_weight = tl.load(place + DIMS, used, 0.0), tl.load(place + DIMS + 1, used, 1.0)
+            else:
+                next_peak, next_weight, next_total = _sum_strand(
+                    vectors, positions, length, strand, page_table, head_pages, page_stride, scale,
+                    HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
+                )  # fmt: skip
+            peak, weight, total = _merged(peak, weight, total, next_peak, next_weight, next_total)
+        # Adding the zeros of unseen keys would turn -0.0 into 0.0, so every row does that.
+        tl.store(out + offset, tl.where(total == 0, 0.0, total) / weight[:, None], inside)
+
+
+def attend(
+    geometry: Geometry,
+    queries: torch.Tensor,
+    pages: torch.Tensor,
+    tiles: torch.Tensor,
+    tile_count: int,
+    page_tables: torch.Tensor,
+    out: torch.Tensor,
+    scratch: torch.Tensor | None = None,
+) -> None:
+    """With `scratch`, each strand of each tile runs as a program of its own."""
+    split = scratch is not None
+    strands = min(STRANDS, triton.cdiv(page_tables.shape[1] * PAGE_ROWS, SPAN_KEYS))
+    scale = math.log2(math.e) / math.sqrt(geometry.head_dim)
+    for phase, programs in (("strand", strands), ("merge", 1)) if split else (("whole", 1),):
+        launch(
+            _attend,
+            (tile_count, pages.shape[1], programs),
+            *(queries, pages, tiles, page_tables, scratch, out, scale),
+            *(out.stride(0), pages.stride(0), page_tables.stride(0), phase),
+            **geometry.constants(split=split),
+            num_warps=4 if split else 8,
+            num_stages=2,
+        )

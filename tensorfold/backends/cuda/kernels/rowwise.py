@@ -1,0 +1,148 @@
+"""Kernels in which each row of the result comes from one row of the input."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tensorfold.backends.cuda.kernels.launch import launch
+
+TILE_ROWS, TILE_COLUMNS = tl.constexpr(8), tl.constexpr(256)
+
+
+def _tiles(rows: int, width: int) -> tuple[int, int]:
+    return triton.cdiv(rows, TILE_ROWS.value), triton.cdiv(width, TILE_COLUMNS.value)
+
+
+@triton.jit
+def _own_tile(rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None].to(tl.int64)
+    column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _take_rows(
+    table: tl.tensor,
+    sources: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    table_stride: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    row, column, inside = _own_tile(rows, width)
+    source = tl.load(sources + row, row < rows, -1).to(tl.int64)
+    values = tl.load(table + source * table_stride + column, inside & (source >= 0), 0.0)
+    tl.store(out + row * out_stride + column, values, inside)
+
+
+def take_rows(rows: int, table: torch.Tensor, sources: torch.Tensor, out: torch.Tensor) -> None:
+    """A negative source gives zeros."""
+    width = out.shape[1]
+    launch(_take_rows, _tiles(rows, width), table, sources, out, rows, width, table.stride(0), out.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _join_pieces(
+    pieces: tl.tensor,
+    bounds: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    piece_stride: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    rank = tl.program_id(2)
+    first = tl.load(bounds + rank)
+    row, column, inside = _own_tile(rows, tl.load(bounds + rank + 1) - first)
+    values = tl.load(pieces + (rank * rows + row) * piece_stride + column, inside)
+    tl.store(out + row * out_stride + first + column, values, inside)
+
+
+def join_pieces(pieces: torch.Tensor, bounds: torch.Tensor, out: torch.Tensor) -> None:
+    """`pieces` is [rank, row, the widest piece's columns]."""
+    ranks, rows, stride = pieces.shape
+    launch(_join_pieces, (*_tiles(rows, stride), ranks), pieces, bounds, out, rows, stride, out.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _silu_gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    gate_up_stride: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    row, column, inside = _own_tile(rows, width)
+    gate = tl.load(gate_up + row * gate_up_stride + column, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + row * gate_up_stride + width + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + column, gate / (1 + tl.exp(-gate)) * up, inside)
+
+
+def silu_gate(rows: int, gate_up: torch.Tensor, out: torch.Tensor) -> None:
+    width = out.shape[1]
+    launch(_silu_gate, _tiles(rows, width), gate_up, out, rows, width, gate_up.stride(0), out.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rope_angles(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    pairs: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    row, pair, inside = _own_tile(rows, pairs)
+    position = tl.load(positions + row, row < rows, 0).to(tl.float32)
+    # The angle is rounded to float32, as it was when the model was trained.
+    angle = position * tl.load(frequencies + pair, pair < pairs, 0.0)
+    tl.store(out + row * out_stride + pair, tl.cos(angle) * scale, inside)
+    tl.store(out + row * out_stride + pairs + pair, tl.sin(angle) * scale, inside)
+
+
+def rope_angles(rows: int, positions: torch.Tensor, frequencies: torch.Tensor, scale: float, out: torch.Tensor) -> None:
+    pairs = len(frequencies)
+    launch(_rope_angles, _tiles(rows, pairs), positions, frequencies, out, scale, rows, pairs, out.stride(0))
+
+
+@triton.jit
+def _add_and_norm(
+    residual: tl.tensor,
+    addend: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)
+    inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * stride + column
+    x = tl.load(residual + place, inside, 0.0).to(tl.float32)
+    if addend is not None:
+        x += tl.load(addend + place, inside, 0.0).to(tl.float32)
+        tl.store(residual + place, x, inside)
+    if weight is not None:
+        scale = 1 / tl.sqrt(tl.sum(x * x) / WIDTH + epsilon)
+        tl.store(out + place, x * scale * tl.load(weight + column, inside, 0.0), inside)
+
+
+def add_and_norm(
+    rows: int,
+    residual: torch.Tensor,
+    addend: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    epsilon: float = 0.0,
+    out: torch.Tensor | None = None,
+) -> None:
+    """Either half may be left out. A row is one program, so its sum's order depends on the width alone."""
+    width = residual.shape[1]
+    columns = triton.next_power_of_2(width)
+    launch(
+        _add_and_norm,
+        (rows,),
+        *(residual, addend, weight, out, epsilon, residual.stride(0), width, columns),
+        num_warps=min(16, max(1, columns // 512)),
+    )

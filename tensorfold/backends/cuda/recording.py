@@ -1,0 +1,59 @@
+"""A recorded pass: its launches, the step's indices on the GPU, and a CUDA graph for each small row count."""
+
+from collections.abc import Callable
+
+import torch
+
+from tensorfold.backends.cuda.gpu import Gpu
+from tensorfold.backends.interface import Indices
+
+MAX_GRAPH_ROWS = 128
+INPUTS_PER_ROW = 16  # room for all the indices of a step, so that they cross in one copy
+ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is aligned otherwise
+
+
+class Recording:
+    """Up to MAX_GRAPH_ROWS, a step is padded to a power of two. Padding rows store no key and nobody reads them."""
+
+    def __init__(self, gpu: Gpu, max_rows: int, still_working: Callable[[], None], *, graphs: bool) -> None:
+        self.max_rows = max_rows
+        self.operations: list[Callable[[int], None]] = []  # each takes the row count
+        self._gpu, self._still_working = gpu, still_working
+        self._graphs: dict[int, torch.cuda.CUDAGraph] | None = {} if graphs else None
+        self._inputs = torch.zeros(INPUTS_PER_ROW * (max_rows + ALIGNMENT), dtype=torch.int32, device=gpu.place)
+        self._inputs_used = 0
+        self._fillers: list[tuple[slice, Callable[[Indices, int], None]]] = []
+
+    def input(self, size: int, fill: Callable[[Indices, int], None]) -> torch.Tensor:
+        """Indices on the GPU. Before each run, `fill` gets them as all -1, and the step's true row count."""
+        place = slice(self._inputs_used, self._inputs_used + size)
+        self._inputs_used += size + -size % ALIGNMENT
+        assert self._inputs_used <= len(self._inputs)
+        self._fillers.append((place, fill))
+        return self._inputs[place]
+
+    def run(self, rows: int) -> None:
+        staging = self._gpu.staging((self._inputs_used,), torch.int32)
+        values = staging.numpy()
+        values.fill(-1)
+        for place, fill in self._fillers:
+            fill(values[place], rows)
+        self._inputs[: self._inputs_used].copy_(staging, non_blocking=True)
+
+        if rows > MAX_GRAPH_ROWS:
+            return self._launch(rows)
+        rows = min(self.max_rows, 1 << (rows - 1).bit_length())
+        if self._graphs is not None and rows in self._graphs:
+            self._graphs[rows].replay()
+            return
+        self._launch(rows)  # which also compiles what a capture couldn't
+        if self._graphs is not None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
+                self._launch(rows)
+            self._graphs[rows] = graph
+
+    def _launch(self, rows: int) -> None:
+        for operation in self.operations:
+            operation(rows)
+            self._still_working()

@@ -1,0 +1,29 @@
+"""What a rank tells the leader about the hardware that it owns."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+BackendName = Literal["cpu", "cuda"]
+
+HOST_RESERVED_SHARE, GPU_RESERVED_SHARE = 0.2, 0.05
+
+
+class Memory(msgspec.Struct, frozen=True):
+    id: str  # ranks with the same id share it
+    free_bytes: int  # before any weights load
+    reserved_share: float  # of what the weights leave, kept free of pages
+
+
+class Device(msgspec.Struct, frozen=True):
+    backend: BackendName
+    name: str  # the GPU, or the CPU's vector path
+    architecture: str  # with the toolchain, what the bits may depend on
+    toolchain: str
+    memory: Memory
+
+
+def machine_id() -> str:
+    """The same in every container and namespace of one machine."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -1,0 +1,37 @@
+"""Shares a host's cores between its ranks."""
+
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+SPIN_US = 300  # longer than most waits within a step
+
+
+class CpuShare(NamedTuple):
+    threads: int
+    cores: list[int]  # to stay on; empty leaves that to the kernel
+    spin_us: int  # how long a wait spins before it sleeps
+
+
+def share_of_cores(rank: int, ranks: int, threads: int | None) -> CpuShare:
+    """Ranks are pinned only when together they fill the cores exactly.
+
+    The kernel otherwise tends to wake two on one core, and takes longer than a step to part them.
+    With more threads than cores nobody spins, since the thread that it waits for needs its core.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    usable = min(len(cores), _cpu_quota_cores() or len(cores))
+    threads = threads or max(1, usable // ranks)
+    pinned = cores if ranks * threads == len(cores) else []
+    spin_us = SPIN_US if ranks * threads <= usable else 0
+    return CpuShare(threads, pinned[rank * threads : (rank + 1) * threads], spin_us)
+
+
+def _cpu_quota_cores() -> int | None:
+    """A container's CPU limit (cgroup v2), if it has one."""
+    try:
+        quota_us, period_us = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota_us) / int(period_us))
+    except (OSError, ValueError):  # no limit reads as "max"
+        return None

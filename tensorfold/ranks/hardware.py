@@ -1,0 +1,97 @@
+"""A rank's hardware, and the backend and transport that run on it. Only a GPU or gloo brings in torch."""
+
+import contextlib
+import ctypes
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from tensorfold.backends.cpu import backend as cpu
+from tensorfold.backends.device import Device
+from tensorfold.backends.interface import Backend
+from tensorfold.errors import StartError
+from tensorfold.ranks.cores import share_of_cores
+from tensorfold.ranks.messages import Survey
+from tensorfold.transport import shm
+from tensorfold.transport.meeting import Meeting
+
+log = logging.getLogger(__name__)
+
+
+class Hardware(Protocol):
+    device: Device
+    threads: int
+
+    def temperature_c(self) -> float | None: ...
+
+    def open_backend(
+        self, transport: str, meeting: Meeting, checkpoint_dtypes: Sequence[str], still_working: Callable[[], None]
+    ) -> Backend: ...
+
+
+def claim(survey: Survey) -> Hardware:
+    if survey.device == "cuda":
+        return _Gpu(survey)
+    if survey.device == "auto" and _driver_sees_a_gpu():
+        try:
+            return _Gpu(survey)
+        except StartError as error:
+            log.warning("Running on the CPU, although there is a GPU. %s", error)
+    return _Cores(survey)
+
+
+def _driver_sees_a_gpu() -> bool:
+    with contextlib.suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    return False
+
+
+class _Cores:
+    def __init__(self, survey: Survey) -> None:
+        self._share = share_of_cores(survey.local_rank, survey.local_ranks, survey.threads)
+        self.device, self.threads = cpu.describe(), self._share.threads
+
+    def temperature_c(self) -> None:
+        return None
+
+    def open_backend(
+        self, transport: str, meeting: Meeting, checkpoint_dtypes: Sequence[str], still_working: Callable[[], None]
+    ) -> Backend:
+        if self._share.cores:
+            os.sched_setaffinity(0, self._share.cores)
+        exchange = shm.connect(replace(meeting, spin_us=self._share.spin_us))
+        return cpu.CpuBackend(exchange, self.device.name, self.threads, self._share.spin_us, still_working)
+
+
+class _Gpu:
+    threads = 1
+
+    def __init__(self, survey: Survey) -> None:
+        try:
+            from tensorfold.backends.cuda.gpu import Gpu
+        except ImportError as error:
+            raise StartError(
+                f"The CUDA backend needs {error.name}. Install a CUDA build of torch, which brings Triton."
+            ) from error
+        self._gpu = Gpu.claim(survey.local_rank)
+        self.device = self._gpu.describe()
+
+    def temperature_c(self) -> float | None:
+        return self._gpu.temperature_c()
+
+    def open_backend(
+        self, transport: str, meeting: Meeting, checkpoint_dtypes: Sequence[str], still_working: Callable[[], None]
+    ) -> Backend:
+        from tensorfold.backends.cuda.backend import CudaBackend
+        from tensorfold.backends.cuda.wires import DistributedWire, HostWire, Wire
+        from tensorfold.transport import distributed
+
+        wire: Wire
+        if transport in ("nccl", "gloo"):
+            distributed.join(meeting, transport)
+            wire = DistributedWire()
+        else:
+            wire = HostWire(shm.connect(meeting))
+        return CudaBackend(self._gpu, wire, checkpoint_dtypes, still_working)

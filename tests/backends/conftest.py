@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.backend import CPU_TARGETS, CUDA_TARGETS
+
+
+@pytest.fixture(params=[*CPU_TARGETS, *CUDA_TARGETS])
+def target(request, monkeypatch):
+    request.param.set_up(monkeypatch)
+    yield request.param
+    request.param.check_guards()

@@ -1,0 +1,134 @@
+"""The kernel contract for attention, on every backend."""
+
+import numpy as np
+import pytest
+
+from tensorfold.backends.interface import PAGE_ROWS, Batch, QueryHeads
+from tests.support.backend import GPU_TARGETS, Cuda, assert_same_bits, new_rows, read, rounded, write
+
+
+@pytest.fixture(autouse=True)
+def short_strands(target, monkeypatch):
+    """The interpreter is too slow for 16K keys, so there strands come round again after 128."""
+    if isinstance(target, Cuda) and target.interpreted:
+        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.SPAN_KEYS", 64)
+        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.STRANDS", 2)
+
+
+def attend(backend, sequences, heads, kv_heads, chunk_rows, frequencies=None):
+    """Each sequence is a lane over shuffled pages. In each step, lane n advances by `chunk_rows[n]`."""
+    width = sequences[0].shape[1]
+    head_dim, page_count = width // (heads.owned + 2 * kv_heads), -(-max(map(len, sequences)) // PAGE_ROWS)
+    pages = backend.allocate_pages(page_count * len(sequences), kv_heads, head_dim)
+    tables = np.random.default_rng(chunk_rows).permutation(len(pages)).astype(np.int32).reshape(len(sequences), -1)
+    positions, lanes, kept = np.zeros(sum(chunk_rows), np.int32), np.zeros(sum(chunk_rows), np.int32), []
+    batch = Batch(lanes, positions, lanes, tables, lanes)
+
+    def forward():
+        kept.append(new_rows(backend, width))
+        angles = backend.rope_angles(positions, [0.0] * (head_dim // 2) if frequencies is None else frequencies, 1.0)
+        return backend.attention(kept[0], angles, heads, pages, batch)
+
+    recorded, outputs = backend.record(forward, len(lanes)), [[] for _ in sequences]
+    while places := [
+        (lane, position)
+        for lane, sequence in enumerate(sequences)
+        for position in range(len(outputs[lane]), len(sequence))[: chunk_rows[lane]]
+    ]:
+        lanes[: len(places)], positions[: len(places)] = zip(*places, strict=True)
+        write(kept[0], np.array([sequences[lane][position] for lane, position in places]))
+        recorded.run(len(places))
+        for (lane, _), row in zip(places, read(recorded.output, len(places)), strict=True):
+            outputs[lane].append(row)
+    return [np.array(rows) for rows in outputs]
+
+
+def random_rows(target, rows, heads, kv_heads, head_dim):
+    shape = rows, (heads.owned + 2 * kv_heads) * head_dim
+    return rounded(np.random.default_rng(rows).standard_normal(shape, np.float32), target.dtype)
+
+
+def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows):
+    vectors = qkv.reshape(len(qkv), heads.owned + 2 * kv_heads, -1).astype(float)
+    angles = np.outer(np.arange(len(qkv), dtype=np.float32), np.float32(frequencies))[:, None].astype(float)
+    first, second = np.split(vectors[:, :-kv_heads], 2, axis=2)
+    turned = (first + 1j * second) * np.exp(1j * angles)
+    queries, keys = np.split(np.concatenate([turned.real, turned.imag], 2), [heads.owned], axis=1)
+    kv_head = (np.arange(heads.owned) + heads.skipped) // heads.per_kv_head
+    keys, values = (rounded(x, target.kv_dtype).astype(float)[:, kv_head] for x in (keys, vectors[:, -kv_heads:]))
+    scores = np.einsum("qhd,khd->hqk", queries[-last_rows:], keys) / np.sqrt(vectors.shape[2])
+    weights = np.tril(np.exp(scores), len(qkv) - last_rows)
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(last_rows, -1)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "heads"),
+    [(64, QueryHeads(4, 3, 1)), (20, QueryHeads(2, 1, 0)), (128, QueryHeads(7, 8, 5)), (256, QueryHeads(3, 2, 0))],
+)
+def test_attention_is_right_whatever_the_chunks_lanes_pages_and_threads(target, head_dim, heads):
+    rows = 150 if isinstance(target, Cuda) and target.interpreted else 550  # past a block of keys, or a span
+    qkv = random_rows(target, rows, heads, 2, head_dim)
+    [expected] = attend(target.reference(), [qkv], heads, 2, [rows])
+    exact = in_float64(target, qkv, heads, 2, [0.0] * (head_dim // 2), rows)
+    np.testing.assert_allclose(expected, exact, atol=target.attention_error)
+
+    assert_same_bits(attend(target.lone(threads=3), [qkv], heads, 2, [23])[0], expected)
+    for lane in attend(target.lone(threads=2), [qkv[:9], qkv, qkv[:5]], heads, 2, [1, 131, 3]):
+        assert_same_bits(lane, expected[: len(lane)])
+
+
+def test_rope_turns_queries_and_keys(target):
+    heads, frequencies = QueryHeads(2, 2, 0), [0.9**pair for pair in range(12)]
+    qkv = random_rows(target, 40, heads, 1, 24)
+    [out] = attend(target.lone(), [qkv], heads, 1, [40], frequencies)
+    # A key that lies on a tie may round the other way.
+    np.testing.assert_allclose(
+        out, in_float64(target, qkv, heads, 1, frequencies, 40), atol=1e-3 + target.attention_error
+    )
+
+
+def test_a_head_does_not_depend_on_its_shard(target):
+    qkv = random_rows(target, 20, QueryHeads(6, 3, 0), 2, 16)
+    [whole] = attend(target.lone(), [qkv], QueryHeads(6, 3, 0), 2, [20])
+    last_two = qkv.reshape(20, 10, 16)[:, [4, 5, 7, 9]].reshape(20, -1)
+    assert_same_bits(attend(target.lone(), [last_two], QueryHeads(2, 3, 1), 1, [20])[0], whole[:, -32:])
+
+
+@pytest.mark.parametrize("column", [0, 16, 32], ids=["query", "key", "value"])
+def test_nan_reaches_no_earlier_row_and_no_other_lane(target, column):
+    heads = QueryHeads(1, 1, 0)
+    clean = random_rows(target, 8, heads, 1, 16)
+    spoiled = clean.copy()
+    spoiled[5, column] = np.nan
+    first, second = attend(target.lone(), [spoiled, clean], heads, 1, [8, 8])
+    assert np.isnan(first).any(axis=1).tolist()[:6] == [False] * 5 + [True]
+    assert not np.isnan(second).any()
+    assert_same_bits(first[:5], second[:5])
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS, indirect=True)
+def test_a_history_that_goes_round_the_strands(target):
+    heads = QueryHeads(2, 2, 0)
+    qkv = random_rows(target, 17_000, heads, 1, 64)
+    [whole], [split] = (attend(target.lone(), [qkv], heads, 1, [chunk_rows]) for chunk_rows in (4000, 100))
+    assert_same_bits(split, whole)
+    np.testing.assert_allclose(
+        whole[-4:], in_float64(target, qkv, heads, 1, [0.0] * 32, 4), atol=target.attention_error
+    )
+
+
+def test_the_cache_rounds_as_ieee_does_and_saturates(target):
+    halves = np.arange(0, 0x7BFF, 37 if isinstance(target, Cuda) else 1, dtype=np.uint16)
+    lower, upper = halves.view(np.float16).astype(np.float32), (halves + 1).view(np.float16).astype(np.float32)
+    ties = (lower + upper) / 2
+    values = np.concatenate(
+        [lower, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf), [7e4, -1e30]], dtype=np.float32
+    )
+    kv_heads = -(-len(values) // 256)
+    values = rounded(np.resize(values, (1, kv_heads * 256)), target.dtype)
+    # A lone row attends only to itself, so it gets its value back as stored.
+    qkv = np.hstack([np.zeros_like(values), np.zeros_like(values), values])
+    [out] = attend(target.lone(), [qkv], QueryHeads(kv_heads, 1, 0), kv_heads, [1])
+    np.testing.assert_array_equal(
+        out, values if target.kv_dtype == "BF16" else rounded(values.clip(-65504, 65504), "F16")
+    )

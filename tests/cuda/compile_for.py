@@ -1,0 +1,116 @@
+"""Compiles every kernel variant for one GPU architecture, with no GPU, and prints what each needs.
+
+    python -m tests.cuda.compile_for 121 101376
+
+It drives the real backend, so kernels are specialized for the alignment that they will really meet.
+"""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tensorfold.backends.cuda.backend import CudaBackend
+from tensorfold.backends.cuda.gpu import Gpu
+from tensorfold.backends.cuda.memory import DTYPES
+from tensorfold.backends.interface import Batch, Draw, QueryHeads
+from tensorfold.backends.sampling import Sampling
+from tests.support.backend import Weights, vector
+
+HIDDEN, MAX_ROWS = 4096, 1024
+ROW_COUNTS = 1, 64, 256, MAX_ROWS  # one for each tile
+HEADS = {"BF16": [(64, 3), (128, 4), (128, 32), (256, 8)], "F16": [(128, 4)], "F32": [(128, 4)]}  # size and group
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class SilentWire:
+    rank, ranks, fits_in_graphs = 0, 2, False
+
+    def all_gather(self, piece, pieces):
+        pass
+
+
+def launch_everything(gpu, dtype):
+    backend = CudaBackend(gpu, SilentWire(), [dtype])
+    weights = Weights(torch.zeros(HIDDEN // 2, HIDDEN, dtype=DTYPES[dtype]), dtype)
+    norm, bias = vector(np.ones(HIDDEN, np.float32)), vector(np.ones(HIDDEN // 2, np.float32))
+    plain, biased, weight = (
+        backend.load_matrix([weights]),
+        backend.load_matrix([weights], bias),
+        backend.load_vector(norm),
+    )
+    zeros, bounds = np.zeros(MAX_ROWS, np.int32), (0, HIDDEN // 2, HIDDEN)
+    batch = Batch(zeros, np.arange(MAX_ROWS, dtype=np.int32), zeros, np.zeros((1, 2048), np.int32), zeros)
+
+    def body():
+        residual = backend.embed(batch.tokens, plain, bounds)
+        x = backend.rms_norm(residual, weight, 1e-5)
+        backend.silu_gate(backend.linear(x, biased))
+        backend.add_into(residual, backend.gather(backend.linear(x, plain), bounds))
+        backend.add_into(residual, backend.rms_norm(residual, weight, 1e-5))
+        return residual
+
+    def head():
+        return backend.logits(backend.rms_norm(backend.select_rows(passes[0].output, zeros), weight, 1e-5), plain)
+
+    def attention(head_dim, group):
+        qkv, angles = backend.new_rows((group + 2) * head_dim), backend.rope_angles(zeros, [0.0] * (head_dim // 2), 1)
+        return backend.attention(
+            qkv, angles, QueryHeads(group, group, 0), backend.allocate_pages(1, 1, head_dim), batch
+        )
+
+    passes = [backend.record(body, MAX_ROWS)]
+    passes += [backend.record(lambda heads=heads: attention(*heads), MAX_ROWS) for heads in HEADS[dtype]]
+    for recorded in passes:
+        for rows in ROW_COUNTS:
+            recorded.run(rows)
+    logits = backend.record(head, 48)
+    for rows in (1, 48):
+        logits.run(rows)
+    return backend, logits.output
+
+
+def launch_sampling(backend, logits):
+    from tensorfold.backends.cuda.kernels import sampling
+
+    values, ones = logits.values, torch.ones(48)
+    sampling.order_keys(values)
+    sampling.weigh(values, ones, ones)
+    sampling.race(values, 0, ones.double(), ones.long(), ones.long())
+    draw = Draw(Sampling(1.0, presence_penalty=1.0), np.zeros(1, np.int32))
+    backend.sample(logits, (0, HIDDEN // 2, HIDDEN), HIDDEN, [draw])
+
+
+def main(capability, shared_bytes):
+    triton.runtime.driver.set_active(Driver(capability))
+    compiled = {}
+
+    def compile_only(function, grid):
+        def compile_it(*arguments, **options):
+            kernel = function.warmup(*arguments, grid=grid, **options)
+            compiled[kernel.hash] = kernel
+
+        return compile_it
+
+    triton.JITFunction.__getitem__ = compile_only
+    gpu = Gpu(torch.device("cpu"), "none", "none", f"sm_{capability}", shared_bytes, False)
+    for dtype in HEADS:
+        backend, logits = launch_everything(gpu, dtype)
+    launch_sampling(backend, logits)
+    for kernel in compiled.values():
+        ptx = kernel.asm["ptx"]
+        facts = {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "cubin_bytes": len(kernel.asm["cubin"])}
+        print(json.dumps(facts | {"tensor_cores": "mma" in ptx, "bf16": "bf16" in ptx, "atomics": "atom." in ptx}))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,102 @@
+"""A model through the whole CUDA backend: against transformers, and across the exactness table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tensorfold import Engine, StartError
+from tests.support.checkpoints import REAL_TEXT, reference_logprobs, save_llama
+from tests.support.exactness import bits
+from tests.support.ranks import on_each
+
+pytestmark = pytest.mark.timeout(600)
+
+WIDE = {"hidden_size": 640, "intermediate_size": 1700, "head_dim": 64, "max_position_embeddings": 2048}
+REPEATED = [5, 6, 7, 8] * 3
+
+
+@dataclass
+class Setup:
+    folder: Path
+    on_gpu: bool
+
+    @property
+    def requests(self):
+        return [
+            (REAL_TEXT[: 2400 if self.on_gpu else 45], {"temperature": 0, "score_prompt": True, "logprobs": 2}),
+            (REPEATED, {"temperature": 0.9, "seed": 1, "top_k": 40, "top_p": 0.9, "logprobs": 2}),
+            (REPEATED, {"temperature": 1.2, "seed": 2, "frequency_penalty": 0.7, "logit_bias": {300: 2}}),
+        ]
+
+    def engine(self, **settings):
+        sizes = {"memory_gib": 0.1} if self.on_gpu else {"context": 48, "parallel": 3}
+        return Engine(self.folder, device="cuda", **sizes | settings)
+
+    def ask(self, engine, request, **more):
+        prompt, options = request
+        return engine.generate(prompt, max_tokens=40 if self.on_gpu else 4, ignore_eos=True, **options | more)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("interpreter", marks=pytest.mark.triton), pytest.param("GPU", marks=pytest.mark.gpu)],
+)
+def setup(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    if request.param == "GPU":
+        return Setup(save_llama(folder, spread=0.04, attention_bias=True, **WIDE), on_gpu=True)
+    request.getfixturevalue("interpreter")
+    return Setup(save_llama(folder, torch.float16, attention_bias=True, num_hidden_layers=1), on_gpu=False)
+
+
+@pytest.fixture(scope="module")
+def baseline(setup):
+    with setup.engine(parallel=1, no_drafts=True, prompt_cache_gib=0, chunk=2048 if setup.on_gpu else 24) as engine:
+        return [setup.ask(engine, request) for request in setup.requests]
+
+
+def test_prompts_and_replies_agree_with_transformers(setup, baseline):
+    for reply in baseline[:2]:
+        tokens, ours = reply.prompt_token_ids + reply.token_ids, reply.prompt_logprobs + reply.logprobs
+        exact = reference_logprobs(setup.folder, tokens)[-len(ours) :]
+        theirs = reference_logprobs(setup.folder, tokens, "auto")[-len(ours) :]
+        print(
+            f"mean error: ours {np.abs(ours - exact).mean():.5f}, 16-bit transformers' {np.abs(theirs - exact).mean():.5f}"
+        )
+        assert np.abs(ours - exact).mean() <= max(0.002, 1.25 * np.abs(theirs - exact).mean())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tp": 1, "chunk": 7}, {"tp": 2, "transport": "gloo"}, {"shares": [9, 1, 4], "chunk": 200, "chunk_solo": 0}],
+    ids=["one rank, small chunks", "two ranks over torch.distributed", "three uneven ranks"],
+)
+def test_concurrent_and_resumed_replies_have_the_same_bits_on_any_ranks(setup, baseline, settings):
+    if setup.on_gpu:
+        settings = settings | {"transport": "auto"}  # NCCL where there are enough GPUs
+    with setup.engine(**settings) as engine:
+        replies = on_each(lambda request: setup.ask(engine, request), setup.requests)
+        assert [bits(reply) for reply in replies] == [bits(reply) for reply in baseline]
+        resumed = setup.ask(engine, setup.requests[0], score_prompt=False)
+        assert resumed.cached_tokens > 0
+        assert [value.hex() for value in resumed.logprobs] == [value.hex() for value in baseline[0].logprobs]
+
+
+def test_drafted_replies_have_the_same_bits(setup, baseline, monkeypatch):
+    # Whether drafting pays depends on the machine. Here it must happen.
+    monkeypatch.setattr("tensorfold.lanes.drafts.model.DraftModel.depth_cost_s", lambda self, streams: 0.0)
+    monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: 0)
+    with setup.engine(drafter=setup.folder, parallel=1) as engine:
+        replies = [setup.ask(engine, request) for request in setup.requests[1:]]
+    assert [bits(reply) for reply in replies] == [bits(reply) for reply in baseline[1:]]
+    assert sum(reply.accepted for reply in replies) > 0
+
+
+def test_what_cannot_start_says_what_would(setup):
+    with pytest.raises(StartError, match=r"Lower --memory-gib to [\d.]+"):
+        setup.engine(memory_gib=1e5)
+    with pytest.raises(StartError, match="needs a GPU for each rank"):
+        setup.engine(tp=max(1, torch.cuda.device_count()) + 1, transport="nccl")
