@@ -63,10 +63,9 @@ def test_prompts_and_replies_agree_with_transformers(setup, baseline):
         tokens, ours = reply.prompt_token_ids + reply.token_ids, reply.prompt_logprobs + reply.logprobs
         exact = reference_logprobs(setup.folder, tokens)[-len(ours) :]
         theirs = reference_logprobs(setup.folder, tokens, "auto")[-len(ours) :]
-        print(
-            f"mean error: ours {np.abs(ours - exact).mean():.5f}, 16-bit transformers' {np.abs(theirs - exact).mean():.5f}"
-        )
-        assert np.abs(ours - exact).mean() <= max(0.002, 1.25 * np.abs(theirs - exact).mean())
+        our_error, their_error = np.abs(ours - exact).mean(), np.abs(theirs - exact).mean()
+        print(f"mean error: ours {our_error:.5f}, 16-bit transformers' {their_error:.5f}")
+        assert our_error <= max(0.002, 1.25 * their_error)
 
 
 @pytest.mark.parametrize(
