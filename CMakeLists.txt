@@ -7,7 +7,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 add_subdirectory(kernels)
 
-nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS kernels/bindings.cpp)
+nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS kernels/bindings.cpp kernels/transport/bindings.cpp)
 target_link_libraries(_kernels PRIVATE kernels)
-target_compile_definitions(_kernels PRIVATE TENSORFOLD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _kernels LIBRARY DESTINATION tensorfold)
+
+# With these and its Python files, an installed copy can build itself on another host.
+install(DIRECTORY kernels DESTINATION tensorfold/_source)
+install(FILES CMakeLists.txt LICENSE README.md pyproject.toml DESTINATION tensorfold/_source)

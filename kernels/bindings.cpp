@@ -1,7 +1,7 @@
 // tensorfold._kernels. NumPy owns all memory; shapes are checked here, once, as an operation is
 // recorded. Indices (tokens, pages, positions) are checked for each step in ranks/step_rules.py.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+#include "bindings.h"
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,24 +12,14 @@
 #include "program.h"
 #include "sampling.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 using namespace tensorfold;
 
 namespace {
 
-template <class T, int Dimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Bytes = Array<uint8_t>;
 using Floats = Array<float>;
 using Indices = Array<int32_t>;
 using Bounds = std::vector<int>;
-
-void require(bool holds, const char* what) {
-    if (!holds) throw std::invalid_argument(what);
-}
-
-std::byte* bytes_of(const Bytes& array) { return reinterpret_cast<std::byte*>(array.data()); }
 
 // Each of these holds its arrays alive, and a recorded operation holds a copy of it.
 struct OwnedRows : Rows {
@@ -106,35 +96,6 @@ void bind_storage(nb::module_& module) {
             pack(reinterpret_cast<const std::byte*>(rows.data()), first_output, static_cast<int>(rows.shape(0)),
                  matrix);
         });
-}
-
-void bind_exchange(nb::module_& module) {
-    nb::exception<ExchangeTimeout>(module, "ExchangeTimeout", PyExc_TimeoutError);
-    nb::class_<Exchange>(module, "Exchange")
-        .def_ro("rank", &Exchange::rank)
-        .def_ro("ranks", &Exchange::ranks)
-        .def("start",
-             [](Exchange& exchange, nb::bytes piece) {
-                 require(piece.size() <= exchange.piece_bytes, "the piece is larger than the transport's");
-                 std::copy_n(static_cast<const std::byte*>(piece.data()), piece.size(), exchange.outbox());
-                 exchange.start(piece.size());
-             })
-        .def("wait", &Exchange::wait, nb::call_guard<nb::gil_scoped_release>())
-        .def("piece", [](const Exchange& exchange, int rank, size_t bytes) {
-            require(rank >= 0 && rank < exchange.ranks && bytes <= exchange.piece_bytes, "no such piece");
-            return nb::bytes(exchange.piece(rank), bytes);
-        });
-    nb::class_<ShmExchange, Exchange>(module, "ShmExchange")
-        .def_static("region_bytes", &ShmExchange::region_bytes)
-        .def(
-            "__init__",
-            [](ShmExchange* self, Bytes region, int rank, int ranks, size_t piece_bytes, double timeout_s,
-               int spin_us) {
-                require(rank >= 0 && rank < ranks && region.size() >= ShmExchange::region_bytes(ranks, piece_bytes),
-                        "the region is too small");
-                new (self) ShmExchange(bytes_of(region), rank, ranks, piece_bytes, timeout_s, spin_us);
-            },
-            nb::keep_alive<1, 2>());
 }
 
 void bind_program(nb::module_& module) {
@@ -254,7 +215,6 @@ void bind_sampling(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_kernels, module) {
-    module.attr("COMPILER") = TENSORFOLD_COMPILER;
     module.def("supported_paths", [] {
         std::vector<std::string> names;
         for (const VectorPath* path : supported_paths()) names.emplace_back(path->name);
@@ -262,7 +222,7 @@ NB_MODULE(_kernels, module) {
     });
     nb::class_<Cpu>(module, "Cpu").def(nb::init<const std::string&, int, int>());
     bind_storage(module);
-    bind_exchange(module);
+    bind_transports(module);
     bind_program(module);
     bind_sampling(module);
 }

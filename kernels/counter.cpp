@@ -11,17 +11,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Never sched_yield: beside a busy process, that gives away a whole time slice at every gather.
-void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-}
-
-bool reached(uint32_t value, uint32_t target) { return static_cast<int32_t>(value - target) >= 0; }
-
 }  // namespace
 
 void Counter::advance() {

@@ -7,6 +7,17 @@
 
 namespace tensorfold {
 
+// Never sched_yield: beside a busy process, that gives away a whole time slice at every gather.
+inline void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+}
+
+inline bool reached(uint32_t value, uint32_t target) { return static_cast<int32_t>(value - target) >= 0; }
+
 class alignas(128) Counter {
    public:
     uint32_t value() const { return value_.load(std::memory_order_acquire); }

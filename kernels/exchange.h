@@ -1,9 +1,11 @@
 // An all-gather of uneven pieces of bytes: the one operation that ranks share in a step.
 #pragma once
 
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <stdexcept>
-
-#include "counter.h"
+#include <string>
 
 namespace tensorfold {
 
@@ -11,48 +13,66 @@ struct ExchangeTimeout : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
-class Exchange {
+struct ExchangeBroken : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+struct ExchangeSetup {
+    std::byte* region;  // zeroed, and Exchange::region_bytes long
+    int rank;
+    int ranks;
+    size_t piece_bytes;  // the most that one piece may hold
+    double timeout_s;
+    int spin_us = 0;  // how long a wait spins before it sleeps
+};
+
+// A region holds the transport's own flags, then two slots for each rank, which gathers use in turn:
+// a rank can be one gather ahead of the slowest, never two. A transport brings each rank's slot to
+// the same place in every other rank's region.
+class Exchange : public ExchangeSetup {
    public:
-    Exchange(int rank, int ranks, size_t piece_bytes) : rank(rank), ranks(ranks), piece_bytes(piece_bytes) {}
+    static constexpr size_t kFlagBytes = 32 << 10;
+    static constexpr int kMaxRanks = 64;
+
+    static size_t slot_bytes(size_t piece_bytes) { return (piece_bytes / 128 + 1) * 128; }
+    static size_t region_bytes(int ranks, size_t piece_bytes) {
+        return kFlagBytes + 2 * ranks * slot_bytes(piece_bytes);
+    }
+
+    explicit Exchange(const ExchangeSetup& setup) : ExchangeSetup(setup) {}
+    Exchange(const Exchange&) = delete;
     virtual ~Exchange() = default;
 
     // Where this rank writes its next piece.
-    virtual std::byte* outbox() = 0;
+    std::byte* outbox() const { return slot(rank, started_ + 1); }
     // Sends the first `bytes` of the outbox to every rank.
-    virtual void start(size_t bytes) = 0;
-    // Returns once every rank's piece has arrived, or throws ExchangeTimeout.
+    void start(size_t bytes) {
+        ++started_;
+        send(bytes);
+    }
+    // Returns once every rank's piece has arrived, or throws ExchangeTimeout or ExchangeBroken.
     virtual void wait() = 0;
     // A rank's piece, readable until the next start().
-    virtual const std::byte* piece(int from_rank) const = 0;
+    std::byte* piece(int from_rank) const { return slot(from_rank, started_); }
 
-    const int rank;
-    const int ranks;
-    const size_t piece_bytes;  // the most that one piece may hold
-};
+   protected:
+    using Clock = std::chrono::steady_clock;
 
-// Ranks on one host. Each has two slots in a zeroed, shared region, and uses them
-// in turn: a rank can be one gather ahead of the slowest, never two.
-class ShmExchange final : public Exchange {
-   public:
-    static size_t region_bytes(int ranks, size_t piece_bytes);
-    ShmExchange(std::byte* region, int rank, int ranks, size_t piece_bytes, double timeout_s, int spin_us = 0);
+    virtual void send(size_t bytes) = 0;
 
-    std::byte* outbox() override { return slot(rank, started_ + 1); }
-    void start(size_t bytes) override;
-    void wait() override;
-    const std::byte* piece(int from_rank) const override { return slot(from_rank, started_); }
+    std::chrono::nanoseconds timeout() const { return std::chrono::nanoseconds{static_cast<int64_t>(timeout_s * 1e9)}; }
+    std::chrono::microseconds spin() const { return std::chrono::microseconds{spin_us}; }
+    ExchangeTimeout timeout_for(int peer) const {
+        return ExchangeTimeout("rank " + std::to_string(peer) + " did not reach a gather within " +
+                               std::to_string(static_cast<int>(timeout_s)) + " s");
+    }
+
+    uint32_t started_ = 0;
 
    private:
-    std::byte* slot(int of_rank, uint32_t gather) const;
-
-    struct Header;
-
-    Header* header_;
-    Counter* started_by_rank_;
-    std::byte* slots_;
-    std::chrono::duration<double> timeout_;
-    std::chrono::microseconds spin_;
-    uint32_t started_ = 0;
+    std::byte* slot(int of_rank, uint32_t gather) const {
+        return region + kFlagBytes + (2 * of_rank + gather % 2) * slot_bytes(piece_bytes);
+    }
 };
 
 }  // namespace tensorfold

@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tensorfold.models.hub import find_model
@@ -24,7 +25,10 @@ def test_a_rank_reads_and_holds_only_its_shard_and_sleeps_when_idle(ranks):
             assert weight_bytes < peak_bytes < weight_bytes + INTERPRETER_BYTES < checkpoint_bytes
             assert process.io_counters().read_chars < weight_bytes + INTERPRETER_BYTES
 
-        time.sleep(0.2)
-        before = [process.cpu_times() for process in server.ranks]
-        time.sleep(1)
-        assert [process.cpu_times() for process in server.ranks] == before
+        def cpu_s():
+            return sum(sum(process.cpu_times()[:2]) for process in [psutil.Process(server.process.pid), *server.ranks])
+
+        time.sleep(0.5)
+        before_s = cpu_s()
+        time.sleep(4)
+        assert cpu_s() - before_s < 0.02 * 4

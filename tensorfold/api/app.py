@@ -22,6 +22,7 @@ from tensorfold.api.tokens import detokenize, tokenize
 from tensorfold.api.wire import JsonResponse, error_response, parse_object, read_body
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.leader import Leader
+from tensorfold.engine.status import status_of
 from tensorfold.errors import TensorFoldError
 
 LARGE_BODY_BYTES = 256 << 10
@@ -60,11 +61,11 @@ def build_app(leader: Leader, api_key: str | None) -> Starlette:
         return JsonResponse(model_card())  # whatever the name, as with requests
 
     async def health(request: Request) -> Response:
-        leader.serving()
+        leader.require_health()
         return JsonResponse({"status": "ok"})
 
     async def status(request: Request) -> Response:
-        return JsonResponse(leader.status())
+        return JsonResponse(status_of(leader))
 
     async def metrics(request: Request) -> Response:
         return Response(leader.metrics.render(), media_type="text/plain; version=0.0.4")

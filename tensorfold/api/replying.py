@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 from tensorfold.api.wire import JsonResponse, describe_error, error_response
 from tensorfold.engine.generation import Delta, Event, Generation
 from tensorfold.engine.inbox import Inbox
-from tensorfold.errors import TensorFoldError
+from tensorfold.errors import RequestError, TensorFoldError
 
 KEEP_ALIVE_S = 5
+MAX_UNREAD_CHUNKS = 16384  # beyond what the connection's buffers hold
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,15 +37,23 @@ class ReplyFormat(Protocol):
 class GenerationResponse(Response):
     def __init__(self, inbox: Inbox, reply: ReplyFormat) -> None:
         self._inbox, self._reply = inbox, reply
-        # Holds at most one event for each of the reply's tokens, so a slow reader holds up nobody.
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()  # so that a slow reader holds up nobody
+
+    def _enqueue(self, event: Event) -> None:
+        if self._events.qsize() < MAX_UNREAD_CHUNKS:
+            return self._events.put_nowait(event)
+        self._inbox.cancel(self._reply.generation)
+        while not self._events.empty():
+            self._events.get_nowait()
+        reason = f"The client fell {MAX_UNREAD_CHUNKS} chunks behind, so its request was cancelled. Read faster."
+        self._events.put_nowait(RequestError(reason, code="unread_output"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, generation = asyncio.get_running_loop(), self._reply.generation
 
         def deliver(event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and its clients with it
-                loop.call_soon_threadsafe(self._events.put_nowait, event)
+                loop.call_soon_threadsafe(self._enqueue, event)
 
         generation.deliver = deliver
         self._inbox.submit(generation)

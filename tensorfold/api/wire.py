@@ -10,6 +10,7 @@ from starlette.responses import Response
 from tensorfold.errors import QueueFullError, RequestError, TensorFoldError, UnavailableError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_JSON_DEPTH = 128
 
 
 class JsonResponse(Response):
@@ -20,22 +21,33 @@ class JsonResponse(Response):
 
 
 async def read_body(request: Request) -> bytearray:
+    too_large = HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+            raise too_large
     return body
 
 
 def parse_object(body: bytearray) -> dict[str, Any]:
+    too_deep = RequestError(f"The request body nests deeper than {MAX_JSON_DEPTH} levels.")
     try:
         content = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(content, dict):
         raise RequestError("The request body must be a JSON object.")
-    return content
+    level: list[Any] = [content]
+    for _ in range(MAX_JSON_DEPTH):
+        items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return content
+    raise too_deep
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -87,6 +87,11 @@ class Backend(Protocol):
 
     def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> Pages: ...
 
+    def read_pages(self, pages: Pages, numbers: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy, as [page, KV head, byte]. A head's bytes don't depend on which rank holds it."""
+
+    def write_pages(self, pages: Pages, numbers: Sequence[int], content: NDArray[np.uint8]) -> None: ...
+
     def record(self, forward: Callable[[], Rows], max_rows: int) -> Pass:
         """Captures the operations that `forward` calls, to be replayed for any row count."""
 

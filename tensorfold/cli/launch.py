@@ -1,10 +1,11 @@
 """tfrank launch."""
 
+import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
-import sys
 import time
 from typing import Annotated, Any, NoReturn
 
@@ -12,6 +13,7 @@ import typer
 
 from tensorfold.cli import flags
 from tensorfold.cli.flags import option
+from tensorfold.cli.output import Output
 from tensorfold.cli.reporting import EXIT_FAILED, plain_errors
 from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, DEFAULT_PROMPT_SHARE, Settings
 from tensorfold.errors import SettingsError, StartError
@@ -30,16 +32,22 @@ def launch(
     name: Annotated[str | None, option("ID", "The model id that clients see.  [default: --model]")] = None,
     tp: flags.Ranks = None,
     shares: flags.Shares = None,
-    device: Annotated[str, option("auto|cpu|cuda", "The backend; auto takes the GPUs if there are any.")] = "auto",
+    hosts: flags.Hosts = None,
+    ssh: flags.Ssh = None,
+    ray: Annotated[str | None, option("[ADDRESS]", "Place the ranks on a Ray cluster.")] = None,
+    device: flags.Device = "auto",
     threads: Annotated[int | None, option("N", "CPU threads a rank.  [default: cores / ranks]")] = None,
-    transport: Annotated[str, option("auto|shm|nccl|gloo", "How activations cross between ranks.")] = "auto",
+    transport: Annotated[str, option("NAME", "auto, shm, roce, tcp, nccl or gloo.")] = "auto",
     host: Annotated[str, option("ADDRESS", "Where to listen.")] = "127.0.0.1",
     port: Annotated[int, option("N", "The port; 0 takes any that is free.", min=0, max=65535)] = 8080,
     api_key: Annotated[str | None, option("KEY", "A key that clients must send.", envvar="TFRANK_API_KEY")] = None,
+    drain_s: Annotated[int, option("N", "How long replies may take to finish after SIGTERM.", min=0)] = 25,
     context: flags.Context = None,
     parallel: flags.Parallel = DEFAULT_LANES,
     memory_gib: flags.MemoryGib = None,
     prompt_cache_gib: flags.PromptCacheGib = None,
+    cache_dir: Annotated[str | None, option("DIR", "Keep the prompt cache on each host's disk too.")] = None,
+    cache_disk_gib: Annotated[float | None, option("G", "The most that DIR may hold.  [default: 32]")] = None,
     drafter: flags.Drafter = None,
     no_drafts: Annotated[bool, typer.Option("--no-drafts", help="No drafts of any kind.")] = False,
     prompt_share: Annotated[
@@ -57,21 +65,30 @@ def launch(
     \b
     Examples:
       tfrank launch --tp 2
+      tfrank launch --tp 3 --hosts a,b,c
       tfrank launch --model HuggingFaceTB/SmolLM2-360M-Instruct --shares 2,1,1
     """
-    _log_progress()
     with plain_errors():
         settings = flags.settings_of(invocation)
         if not (api_key or "").strip() and (api_key is not None or "TFRANK_API_KEY" in os.environ):
             raise SettingsError("--api-key or TFRANK_API_KEY is empty. Give a key, or leave both out.")
-    _serve(settings, host, port, api_key and api_key.strip())
+    _serve(settings, host, port, api_key and api_key.strip(), drain_s)
 
 
-def _serve(settings: Settings, host: str, port: int, api_key: str | None) -> NoReturn:
-    started_s = time.monotonic()
+class _Stop(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.drains = number == signal.SIGTERM
+
+
+def _serve(settings: Settings, host: str, port: int, api_key: str | None, drain_s: int) -> NoReturn:
+    started_s, output = time.monotonic(), Output()
+    logging.basicConfig(handlers=[output], format="%(message)s")
+    log.setLevel(logging.INFO)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a full queue has a socket for each request
     leader = server = failure = None
     try:
-        _on_stop_signals(signal.default_int_handler)
+        _on_stop_signals(_raise_stop)
         # Imported late, so that --help is quick and Ctrl-C is already ours.
         from tensorfold.api.app import build_app
         from tensorfold.api.server import HttpServer, listen, url_of
@@ -80,14 +97,19 @@ def _serve(settings: Settings, host: str, port: int, api_key: str | None) -> NoR
         listener = listen(host, port)
         url = url_of(listener)
         leader = Leader(settings)
+        output.on_dropped = leader.metrics.dropped_log_lines.inc
         server = HttpServer(build_app(leader, api_key), listener)  # /health says 503 until the model is ready
         plan = leader.wait_until_ready().plan
         gc.freeze()  # so that full collections don't stall a round walking all that start-up imported
-        print(f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}", flush=True)
+        output.announce(f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}")
         leader.ended.wait()
         status, failure = EXIT_GAVE_UP, leader.failure
-    except KeyboardInterrupt:
+    except _Stop as stop:
         status = EXIT_STOPPED
+        if stop.drains and leader is not None:
+            with contextlib.suppress(_Stop):
+                log.info("Stopping once replies have finished, or in %d s. Another signal stops at once.", drain_s)
+                leader.drain(drain_s)
     except (StartError, OSError) as error:
         status, failure = EXIT_FAILED, str(error)
 
@@ -96,21 +118,16 @@ def _serve(settings: Settings, host: str, port: int, api_key: str | None) -> NoR
         leader.close()
     if server is not None:
         server.stop()
-    _exit(status, failure)
+    if failure is not None:
+        log.error("Error: %s", failure)
+    output.finish()
+    os._exit(status)  # a normal exit would wait for a download's threads
+
+
+def _raise_stop(number: int, frame: object) -> NoReturn:
+    raise _Stop(number)
 
 
 def _on_stop_signals(handler: Any) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, handler)
-
-
-def _log_progress() -> None:
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-
-
-def _exit(status: int, failure: str | None) -> NoReturn:
-    if failure is not None:
-        log.error("Error: %s", failure)
-    sys.stderr.flush()
-    os._exit(status)  # a normal exit would wait for a download's threads

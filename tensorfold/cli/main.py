@@ -1,18 +1,20 @@
 """The tfrank command."""
 
 import os
+import sys
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from tensorfold.cli.bench import bench
+from tensorfold.cli.doctor import doctor
 from tensorfold.cli.launch import launch
 from tensorfold.cli.plan import plan
 from tensorfold.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, plan, verify, bench):
+for command in (launch, plan, doctor, verify, bench):
     app.command()(command)
 
 
@@ -31,4 +33,8 @@ def tfrank(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    app(prog_name="tfrank")
+    arguments = sys.argv[1:]
+    for index, word in enumerate(arguments):  # typer has no flag whose value may be left out
+        if word == "--ray" and (arguments[index + 1 :] or ["-"])[0].startswith("-"):
+            arguments[index] = "--ray=auto"
+    app(arguments, prog_name="tfrank")

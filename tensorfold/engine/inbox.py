@@ -6,6 +6,7 @@ import threading
 import weakref
 
 from tensorfold.engine.generation import Generation
+from tensorfold.engine.quarantine import Quarantine
 from tensorfold.errors import QueueFullError, UnavailableError
 
 MAX_CHOICES_IN_FLIGHT = 2048
@@ -19,9 +20,11 @@ class Inbox:
         self._lock = threading.RLock()
         self._in_flight: dict[Generation, None] = {}  # in order of arrival
         self._news: list[tuple[Generation, bool]] = []
+        self.quarantine = Quarantine()
         self.closed_because: str | None = None
 
     def submit(self, generation: Generation) -> None:
+        self.quarantine.check(generation)
         with self._lock:
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
@@ -52,15 +55,18 @@ class Inbox:
             news, self._news = self._news, []
             return news
 
+    def wake(self) -> None:
+        os.eventfd_write(self.wake_fd, 1)
+
     def close(self, reason: str) -> None:
         """Refuses new work, and tells everyone who is waiting why. The first reason stands."""
         with self._lock:
             self.closed_because = self.closed_because or reason
             abandoned, self._in_flight = self._in_flight, {}
-            os.eventfd_write(self.wake_fd, 1)
+            self.wake()
         for generation in abandoned:
             generation.deliver(UnavailableError(self.closed_because))
 
     def _post(self, generation: Generation, *, wanted: bool) -> None:
-        os.eventfd_write(self.wake_fd, 1)
+        self.wake()
         self._news.append((generation, wanted))

@@ -1,24 +1,29 @@
-"""The leader's life: one thread brings the ranks up, runs the rounds, and takes the ranks down."""
+"""The leader's life: one thread brings the ranks up, runs the rounds, and replaces ranks that are lost."""
 
+import contextlib
 import logging
 import os
+import select
 import threading
 import time
-from typing import Any
 
-from tensorfold.engine.generation import Generation
+from tensorfold.engine.forming import Formation, form
 from tensorfold.engine.inbox import Inbox
+from tensorfold.engine.launching import open_launcher
 from tensorfold.engine.metrics import Metrics
+from tensorfold.engine.roster import Roster
 from tensorfold.engine.rounds import Rounds
+from tensorfold.engine.served import Served, read_served
 from tensorfold.engine.settings import Settings
-from tensorfold.engine.startup import Serving, bring_up
 from tensorfold.errors import StartError, TensorFoldError, UnavailableError
-from tensorfold.lanes.pages import PagePool
 from tensorfold.ranks.group import RankGroup
+from tensorfold.ranks.launchers.interface import Launcher
+from tensorfold.ranks.member import RankLost
 
 log = logging.getLogger(__name__)
 
-STOP_WAIT_S = 2
+STOP_WAIT_S = 5
+STOPPING = "The server is stopping."
 
 
 class Leader:
@@ -29,60 +34,55 @@ class Leader:
         self.started_at = int(time.time())
         self.inbox = Inbox()
         self.metrics = Metrics()
+        self.group: RankGroup | None = None
+        self.formation: Formation | None = None  # the last that was ready
+        self.outage: str | None = None  # why requests have to wait
         self.failure: str | None = None  # why it ended, unless it was closed
         self.ended = threading.Event()
-        self._pid = os.getpid()
+        self._settings, self._pid = settings, os.getpid()
         self._activity = "Starting the ranks"
-        self._serving: Serving | None = None
+        self._refusal: str | None = None  # why new requests are turned away for now
+        self._is_draining = False
         self._start_is_over = threading.Event()
-        self._group = RankGroup(len(settings.rank_shares))
-        threading.Thread(target=self._live, args=(settings,), name="tensorfold-rounds", daemon=True).start()
+        threading.Thread(target=self._live, name="tensorfold-rounds", daemon=True).start()
 
-    def wait_until_ready(self) -> Serving:
+    def wait_until_ready(self) -> Formation:
         self._start_is_over.wait()
-        if self._serving is None:
+        if self.formation is None:
             raise StartError(self.failure or self.inbox.closed_because)
-        return self._serving
+        return self.formation
 
-    def serving(self) -> Serving:
-        """Raises UnavailableError, with the reason, unless a request would be served now."""
+    def serving(self) -> Formation:
+        """Raises UnavailableError, with the reason, unless a request would be taken now."""
         if os.getpid() != self._pid:
             raise UnavailableError("An Engine serves only the process that made it, and this is a fork.")
-        if self._serving is None or self.inbox.closed_because is not None:
-            raise UnavailableError(self.inbox.closed_because or f"Not ready yet. {self._activity}.")
-        return self._serving
+        if reason := self.inbox.closed_because or (STOPPING if self._is_draining else self._refusal):
+            raise UnavailableError(reason)
+        if self.formation is None:
+            raise UnavailableError(f"Not ready yet. {self._activity}.")
+        return self.formation
+
+    def require_health(self) -> None:
+        """Raises UnavailableError, with the reason, unless a request would be served at once."""
+        self.serving()
+        if outage := self.outage:
+            raise UnavailableError(f"Recovering, since {outage}. {self._activity}.")
+
+    def drain(self, seconds: float) -> None:
+        """Turns new requests away, and gives those in flight some time to finish."""
+        self._is_draining, deadline_s = True, time.monotonic() + seconds
+        while self.inbox.in_flight() and time.monotonic() < deadline_s:
+            time.sleep(0.05)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # a fork's exit must leave its parent's ranks alone
-        self.inbox.close("The server is stopping.")
-        self._group.kill()  # which also ends a step in progress
+        self.inbox.close(STOPPING)
+        if self._settings.cache_dir is not None and self.formation is not None:
+            self.ended.wait(STOP_WAIT_S)  # for the last pages to reach the disk
+        if self.group is not None:
+            self.group.kill()  # which also ends a step in progress
         self.ended.wait(STOP_WAIT_S)
-
-    def status(self) -> dict[str, Any]:
-        serving = self._serving
-        pool = serving.lanes.pool if serving else PagePool(0, None)
-        return {
-            "model": self.model_name,
-            "state": "stopped" if self.inbox.closed_because else "ready" if serving else "starting",
-            "max_model_len": serving.plan.context if serving else None,
-            "ranks": [
-                {
-                    "rank": rank,
-                    "host": member.process.host,
-                    "pid": member.process.pid,
-                    "device": member.device and member.device.backend,
-                    "transport": self._group.transport,
-                    "state": member.state,
-                    "kernels": member.device and member.device.name,
-                    "threads": member.threads,
-                    "weight_bytes": member.weight_bytes,
-                }
-                for rank, member in enumerate(self._group.members)
-            ],
-            "pages": {"total": pool.total, "free": pool.free, "cached": pool.cached, "live": pool.live},
-            "requests": [_request_status(generation) for generation in self.inbox.in_flight()],
-        }
 
     def _announce(self, activity: str) -> None:
         """Also where a start that is no longer wanted unwinds, such as from within a download."""
@@ -92,30 +92,94 @@ class Leader:
             self._activity = activity
             log.info("%s", activity)
 
-    def _live(self, settings: Settings) -> None:
-        try:
-            self._serving = bring_up(settings, self._group, self._announce)
-            self.metrics.watch(self._serving.lanes, settings.parallel)
-            self._start_is_over.set()
-            Rounds(self._group, self._serving.schedule, self.inbox, self.metrics).run()
-        except Exception as error:
-            if self.inbox.closed_because is None:
-                if not isinstance(error, TensorFoldError | OSError):
-                    log.exception("The leader hit a bug")
-                self.failure = str(error)
-        finally:
+    def _live(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.ended.set)
+            cleanup.callback(self._start_is_over.set)
+            try:
+                launcher = cleanup.enter_context(contextlib.closing(open_launcher(self._settings, self._announce)))
+                roster = Roster(launcher, len(self._settings.rank_shares), self.inbox.wake)
+                cleanup.callback(roster.close)
+                cleanup.callback(self._close_group)
+                self._serve(launcher, roster)
+            except Exception as error:
+                if self.inbox.closed_because is None:
+                    if not isinstance(error, TensorFoldError | OSError):
+                        log.exception("The leader hit a bug")
+                    self.failure = str(error)
             self.inbox.close(f"The server has stopped: {self.failure}")
-            self._group.close()
-            self._start_is_over.set()
-            self.ended.set()
 
+    def _serve(self, launcher: Launcher, roster: Roster) -> None:
+        group = self._start_group(launcher, roster)  # first, so that a bad host shows before a long download
+        served = read_served(self._settings, self._announce)
+        rounds = Rounds(self._form(group, served, roster), self.inbox, self.metrics)
+        self._start_is_over.set()
+        while True:
+            try:
+                rounds.run(lambda: roster.can_grow)
+                self.outage = "a host has returned"
+            except RankLost as lost:
+                self._note_failure(lost, roster)
+            if self.inbox.closed_because is not None:
+                return
+            started_s = time.monotonic()
+            rounds.move_to(formation := self._recover(launcher, roster, served, rounds))
+            ranks, elapsed_s = len(formation.group.members), time.monotonic() - started_s
+            log.info("Recovered in %.1f s on %d ranks | %s", elapsed_s, ranks, formation.plan.describe())
 
-def _request_status(generation: Generation) -> dict[str, Any]:
-    return {
-        "id": generation.id,
-        "state": "running" if any(choice.job.lane is not None for choice in generation.choices) else "queued",
-        "prompt_tokens": generation.prompt_tokens,
-        "cached_tokens": generation.cached_tokens,
-        "completion_tokens": generation.completion_tokens,
-        "age_s": round(time.monotonic() - generation.arrived_s, 3),
-    }
+    def _recover(self, launcher: Launcher, roster: Roster, served: Served, rounds: Rounds) -> Formation:
+        """All ranks start afresh: they load side by side, and no collective is left half done."""
+        while True:
+            try:
+                return self._form(self._start_group(launcher, roster), served, roster)
+            except RankLost as lost:
+                self._note_failure(lost, roster)
+            except StartError as error:
+                if roster.is_short:
+                    self._refuse_until_a_host_returns(f"Too few hosts are left. {error}", roster, rounds)
+                else:
+                    self._note_failure(error, roster)
+                    time.sleep(1)  # the old ranks' memory may not be free yet
+
+    def _note_failure(self, error: TensorFoldError, roster: Roster) -> None:
+        if self.inbox.closed_because is not None:
+            raise UnavailableError(self.inbox.closed_because)
+        self.outage = str(error).partition("\n")[0].rstrip(".")
+        self.metrics.failures.inc()
+        log.warning("Lost the ranks: %s", self.outage)
+        roster.note_failure(error)
+
+    def _refuse_until_a_host_returns(self, reason: str, roster: Roster, rounds: Rounds) -> None:
+        self._close_group()
+        self._refusal = reason
+        log.warning("%s", reason)
+        waking = select.poll()
+        waking.register(self.inbox.wake_fd)
+        while True:
+            rounds.fail_all(UnavailableError(reason))
+            if roster.can_grow or self.inbox.closed_because is not None:
+                return
+            waking.poll()
+
+    def _start_group(self, launcher: Launcher, roster: Roster) -> RankGroup:
+        self._close_group()
+        if not (slots := roster.slots_to_start()):
+            raise StartError("None can be reached.")
+        group = self.group = RankGroup(launcher, slots)
+        self._announce("Starting the ranks")
+        group.survey(self._settings.device, self._settings.threads, self._announce)
+        transport = group.choose_transport(self._settings.transport)
+        if len(slots) > 1:
+            log.info("Activations cross by %s, %s", *transport)
+        return group
+
+    def _form(self, group: RankGroup, served: Served, roster: Roster) -> Formation:
+        self.formation = form(self._settings, served, group, self._announce)
+        self.metrics.watch(self.formation.lanes, self._settings.parallel)
+        roster.note_ready()
+        self.outage = self._refusal = None
+        return self.formation
+
+    def _close_group(self) -> None:
+        if self.group is not None:
+            self.group.close()

@@ -15,24 +15,21 @@ class Metrics:
         self._registry = CollectorRegistry()
         self.first_token_s = self._histogram("time_to_first_token_seconds", "From a request's arrival.")
         self.token_gap_s = self._histogram("token_gap_seconds", "Between two rounds that give a stream tokens.")
-        self._finished = Counter(
-            "tensorfold_choices", "Choices that have ended.", ["finish_reason"], registry=self._registry
-        )
-        self._totals: list[tuple[Counter, Callable[[Choice], int]]] = [
-            (Counter(f"tensorfold_{name}", meaning, registry=self._registry), read) for name, meaning, read in _TOTALS
-        ]
+        self._finished = self._counter("choices", "Choices that have ended.", "finish_reason")
+        self._totals = [(self._counter(name, meaning), read) for name, meaning, read in _TOTALS]
+        self.failures = self._counter("rank_failures", "Times that the ranks were lost, or failed to start again.")
+        self.dropped_log_lines = self._counter("dropped_log_lines", "Lines that nobody was reading.")
+        self._queued = self._gauge("queue_length", "Choices that wait for a lane.")
+        self._lanes, self._busy = self._gauge("lanes", "Lanes in all."), self._gauge("lanes_busy", "Lanes in use.")
+        self._pages = self._gauge("pages", "KV pages.", "state")
 
     def watch(self, lanes: Lanes, lane_count: int) -> None:
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"tensorfold_{name}", meaning, labels, registry=self._registry)
-
-        gauge("queue_length", "Choices that wait for a lane.").set_function(lambda: len(lanes.waiting))
-        gauge("lanes", "Lanes in all.").set(lane_count)
-        gauge("lanes_busy", "Lanes in use.").set_function(lambda: len(lanes.running))
-        pages = gauge("pages", "KV pages.", "state")
-        pages.labels("free").set_function(lambda: lanes.pool.free)
-        pages.labels("cached").set_function(lambda: lanes.pool.cached)
-        pages.labels("live").set_function(lambda: lanes.pool.live)
+        self._queued.set_function(lambda: len(lanes.waiting))
+        self._lanes.set(lane_count)
+        self._busy.set_function(lambda: len(lanes.running))
+        self._pages.labels("free").set_function(lambda: lanes.pool.free)
+        self._pages.labels("cached").set_function(lambda: lanes.pool.cached)
+        self._pages.labels("live").set_function(lambda: lanes.pool.live)
 
     def count_ended(self, choice: Choice) -> None:
         self._finished.labels(choice.finish_reason or "cancelled").inc()
@@ -41,6 +38,12 @@ class Metrics:
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"tensorfold_{name}", meaning, labels, registry=self._registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"tensorfold_{name}", meaning, labels, registry=self._registry)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"tensorfold_{name}", meaning, buckets=_SECONDS, registry=self._registry)

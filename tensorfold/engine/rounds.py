@@ -2,47 +2,87 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 
+from tensorfold.engine.forming import Formation
 from tensorfold.engine.generation import Choice, Event, Generation
 from tensorfold.engine.inbox import Inbox
 from tensorfold.engine.metrics import Metrics
-from tensorfold.errors import TensorFoldError
-from tensorfold.lanes.job import Job, Progress
-from tensorfold.lanes.scheduler import Scheduler
+from tensorfold.errors import RequestError, TensorFoldError
+from tensorfold.lanes.job import STRIKES_OF_A_SUSPECT, Job, Progress
 from tensorfold.lanes.stepper import Stepper
-from tensorfold.ranks.group import RankGroup
-from tensorfold.ranks.step import Outcome, Part
+from tensorfold.ranks.member import Cause, RankLost
+from tensorfold.ranks.step import DiskWork, Outcome, Part
 
 
 class Rounds:
-    def __init__(
-        self, group: RankGroup, schedule: Callable[[Stepper], Scheduler], inbox: Inbox, metrics: Metrics
-    ) -> None:
-        self._group, self._inbox, self._metrics = group, inbox, metrics
-        self._scheduler = schedule(Stepper(self, time.monotonic))
-        self._owners: dict[Job, tuple[Generation, Choice]] = {}
-        self._undelivered: list[tuple[Generation, Event]] = []
+    """It outlasts the ranks: it holds every request's tokens, and hands them to each new formation."""
 
-    def run(self) -> None:
-        """Until the inbox closes, or a rank is lost."""
-        while self._inbox.closed_because is None:
-            self._read_news()
-            self._scheduler.prompts_paused = self._group.too_hot
-            if self._scheduler.has_work:
-                for progress in self._scheduler.run_round():
-                    self._absorb(progress)
-            else:
+    def __init__(self, formation: Formation, inbox: Inbox, metrics: Metrics) -> None:
+        self._formation, self._inbox, self._metrics = formation, inbox, metrics
+        self._owners: dict[Job, tuple[Generation, Choice]] = {}
+        self._cut_short: set[Job] = set()  # by a window that shrank
+        self._undelivered: list[tuple[Generation, Event]] = []
+        self._unfinished_steps: deque[list[Part]] = deque()
+
+    def move_to(self, formation: Formation) -> None:
+        formation.lanes.take_over(self._formation.lanes)
+        self._formation = formation
+        self._unfinished_steps.clear()
+        for job in list(self._owners):
+            self._fit_window(job)
+
+    def run(self, should_form_anew: Callable[[], bool]) -> None:
+        """Until the inbox closes, a rank is lost, or `should_form_anew` while no request runs."""
+        group, scheduler = self._formation.group, self._formation.schedule(Stepper(self, time.monotonic))
+        try:
+            while self._inbox.closed_because is None:
+                self._read_news()
+                scheduler.prompts_paused = group.too_hot
+                if scheduler.has_work:
+                    scheduler.run_round(self._absorb)
+                    continue
                 self._deliver()
+                if should_form_anew() and not self._owners:
+                    break
                 if self._inbox.closed_because is None:  # reading the news may have used up its wake-up
-                    self._group.idle_until_readable(self._inbox.wake_fd)
+                    group.idle(self._inbox.wake_fd)
+            scheduler.wind_down()
+        except RankLost as lost:
+            if lost.cause is Cause.ITSELF:
+                self._strike_unfinished_steps()
+            raise
+        finally:
+            self._deliver()
+
+    def fail_all(self, error: TensorFoldError) -> None:
+        self._read_news()
+        for generation in {generation for generation, _ in self._owners.values()}:
+            self._fail(generation, error)
+        self._deliver()
 
     def start_step(self, model: int, parts: list[Part]) -> None:
-        self._group.start_step(model, parts)
+        self._unfinished_steps.append(parts)
+        self._formation.group.start_step(model, parts)
 
     def finish_step(self) -> Outcome:
         self._deliver()  # only now, so that the ranks don't wait while clients are served
-        return self._group.finish_step()
+        outcome = self._formation.group.finish_step()
+        self._unfinished_steps.popleft()
+        return outcome
+
+    def run_disk_work(self, work: DiskWork) -> int:
+        self._deliver()
+        return self._formation.group.run_disk_work(work)
+
+    def _strike_unfinished_steps(self) -> None:
+        lanes = {part.lane for parts in self._unfinished_steps for part in parts}
+        for job in [job for job in self._owners if job.lane in lanes]:
+            job.strikes += 1
+            if job.strikes > STRIKES_OF_A_SUSPECT:  # so it was alone
+                generation, choice = self._owners[job]
+                self._fail(generation, self._inbox.quarantine.add(choice))
 
     def _read_news(self) -> None:
         for generation, wanted in self._inbox.take_news():
@@ -51,7 +91,23 @@ class Rounds:
                 continue
             for choice in generation.choices:
                 self._owners[choice.job] = generation, choice
-                self._scheduler.lanes.add(choice.job)
+                self._formation.lanes.add(choice.job)
+            for choice in generation.choices:
+                self._fit_window(choice.job)
+
+    def _fit_window(self, job: Job) -> None:
+        if job in self._owners and job.max_length > (window := self._formation.plan.context):
+            job.max_length = window
+            self._cut_short.add(job)
+            if len(job.tokens) >= window:
+                self._fail(self._owners[job][0], self._no_longer_fits())
+
+    def _no_longer_fits(self) -> RequestError:
+        return RequestError(
+            f"A host was lost, and this model's maximum context length is {self._formation.plan.context} tokens until "
+            "it returns. Please reduce the length of the messages, or try again later.",
+            code="context_length_exceeded",
+        )
 
     def _absorb(self, progress: Progress) -> None:
         if progress.job not in self._owners:
@@ -59,17 +115,20 @@ class Rounds:
         generation, choice = self._owners[progress.job]
         picks = progress.picks if choice.picks else progress.job.prompt_picks + progress.picks
         if progress.finish_reason == "error" or not all(math.isfinite(pick.logprob or 0) for pick in picks):
-            choice.finish_reason = "error"
-            self._drop(generation)
-            self._undelivered.append(
-                (generation, TensorFoldError("The model's logits are not numbers. Check its weights."))
-            )
-            return
+            return self._fail(generation, TensorFoldError("The model's logits are not numbers. Check its weights."))
+        if progress.finish_reason == "length" and progress.job in self._cut_short:
+            return self._fail(generation, self._no_longer_fits())
         self._time_tokens(generation, choice)
         delta = choice.absorb(progress)
         self._undelivered.append((generation, delta))
         if delta.finish_reason is not None:
             self._drop_choice(choice)
+
+    def _fail(self, generation: Generation, error: TensorFoldError) -> None:
+        for choice in generation.choices:
+            choice.finish_reason = choice.finish_reason or "error"
+        self._drop(generation)
+        self._undelivered.append((generation, error))
 
     def _time_tokens(self, generation: Generation, choice: Choice) -> None:
         now_s = time.monotonic()
@@ -93,5 +152,6 @@ class Rounds:
 
     def _drop_choice(self, choice: Choice) -> None:
         if self._owners.pop(choice.job, None):
-            self._scheduler.lanes.remove(choice.job)
+            self._cut_short.discard(choice.job)
+            self._formation.lanes.remove(choice.job)
             self._metrics.count_ended(choice)

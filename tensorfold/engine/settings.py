@@ -1,6 +1,7 @@
 """The settings of `tfrank launch` and of Engine."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -10,10 +11,12 @@ from msgspec import Meta
 from tensorfold.engine.checking import checked
 from tensorfold.engine.options import Options, Share, Temperature, TopK
 from tensorfold.errors import RequestError, SettingsError
+from tensorfold.ranks.launchers.host_list import Host, read_host, split_hosts
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LANES = 8
 DEFAULT_PROMPT_SHARE = 0.8
+DEFAULT_CACHE_DISK_GIB = 32.0
 
 _Positive = Annotated[int, Meta(ge=1)]
 
@@ -31,9 +34,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     tp: Annotated[int, Meta(ge=1, le=64)] | None = None
     shares: Annotated[tuple[Annotated[float, Meta(gt=0, le=1e9)], ...], Meta(min_length=1, max_length=64)] | None = None
+    hosts: Annotated[tuple[str, ...], Meta(min_length=1, max_length=64)] | None = None
+    ssh: str | None = None
+    ray: Annotated[str, Meta(min_length=1)] | bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    transport: Literal["auto", "shm", "nccl", "gloo"] = "auto"
+    transport: Literal["auto", "shm", "roce", "tcp", "nccl", "gloo"] = "auto"
 
     context: Annotated[int, Meta(ge=2)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=1024)] = DEFAULT_LANES
@@ -42,6 +48,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     chunk_solo: Annotated[int, Meta(ge=0, le=32768)] | None = None  # 0 turns solo passes off
     prompt_share: Annotated[float, Meta(ge=0.01, le=1)] = DEFAULT_PROMPT_SHARE
     prompt_cache_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    cache_dir: Annotated[str, Meta(min_length=1)] | None = None
+    cache_disk_gib: Annotated[float, Meta(gt=0, le=1e6)] = DEFAULT_CACHE_DISK_GIB
     drafter: Annotated[str, Meta(min_length=1)] | None = None
     no_drafts: bool = False
 
@@ -58,6 +66,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 given["shares"] = [float(share) for share in shares.replace(",", " ").split()]
             except ValueError:
                 raise SettingsError(f"--shares takes numbers, as in 2,1,1, and not {shares!r}.") from None
+        if isinstance(hosts := given.get("hosts"), str):
+            given["hosts"] = split_hosts(hosts)
         try:
             settings = checked(given, cls)
         except RequestError as error:
@@ -71,7 +81,29 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise SettingsError("--drafter and --no-drafts contradict each other. Leave one out.")
         if settings.chunk_solo and settings.chunk_solo < (settings.chunk or 0):
             raise SettingsError("--chunk-solo is less than --chunk. Raise it, or give 0 to turn solo passes off.")
+        if settings.cache_dir is None and "cache_disk_gib" in given:
+            raise SettingsError("--cache-disk-gib has no use without --cache-dir. Name a folder.")
+        if settings.cache_dir is not None and settings.prompt_cache_gib == 0:
+            raise SettingsError("--cache-dir needs the prompt cache, which --prompt-cache-gib 0 turns off.")
+        settings._check_hosts()
         return settings
+
+    def _check_hosts(self) -> None:
+        if self.hosts and self.ray:
+            raise SettingsError("--hosts and --ray contradict each other. Leave one out.")
+        if len(self.hosts or ()) > len(self.rank_hosts):
+            raise SettingsError(f"--hosts names more hosts than there are ranks ({len(self.rank_hosts)}). Raise --tp.")
+        try:
+            if self.ssh is not None and not (self.hosts and shlex.split(self.ssh)):
+                raise ValueError("it takes a command, and goes with --hosts")
+        except ValueError as error:
+            raise SettingsError(f"--ssh: {error}.") from None
+
+    @property
+    def rank_hosts(self) -> list[Host]:
+        """With more ranks than hosts, neighbours share one."""
+        hosts, ranks = [read_host(host) for host in self.hosts or ["localhost"]], len(self.rank_shares)
+        return [hosts[rank * len(hosts) // ranks] for rank in range(ranks)]
 
     @property
     def asked_cache_bytes(self) -> int | None:
@@ -79,7 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def rank_shares(self) -> tuple[float, ...]:
-        return self.shares or (1.0,) * (self.tp or 1)
+        return self.shares or (1.0,) * (self.tp or len(self.hosts or ()) or 1)
 
     @property
     def request_defaults(self) -> Options:

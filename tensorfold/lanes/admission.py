@@ -3,7 +3,7 @@
 import bisect
 import itertools
 
-from tensorfold.lanes.job import Job, Track
+from tensorfold.lanes.job import Job
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.prompt_cache import PageKey
 from tensorfold.ranks.step import Capacity
@@ -15,7 +15,7 @@ MAX_BACKGROUND_YIELDS = 2  # after which a background lane keeps its pages as a 
 
 class Lanes:
     def __init__(self, capacity: Capacity, pool: PagePool) -> None:
-        self.pool = pool
+        self.pool, self.page_rows = pool, capacity.page_rows
         self.waiting: list[Job] = []  # in order of arrival
         self.running: list[Job] = []  # in order of admission
         self._capacity = capacity
@@ -27,6 +27,14 @@ class Lanes:
     def add(self, job: Job) -> None:
         job.arrival = next(self._arrivals)
         self._enqueue(job)
+
+    def take_over(self, old: "Lanes") -> None:
+        """Queues the jobs of lanes whose ranks are gone, in their order of arrival."""
+        for job in old.running:
+            job.replays += 1
+        for job in sorted(old.running + old.waiting, key=lambda job: job.arrival):
+            job.leave_lane()
+            self.add(job)
 
     def remove(self, job: Job) -> None:
         if job.lane is not None:
@@ -72,9 +80,9 @@ class Lanes:
             self.pool.share(page)
             job.pages.append(page)
             if page in self.pool.drafter_has and job.drafter.computed == job.target.computed:
-                job.drafter.computed += self._capacity.page_rows
-            job.target.computed += self._capacity.page_rows
-            if job.yields == 0:
+                job.drafter.computed += self.page_rows
+            job.target.computed += self.page_rows
+            if job.is_first_try:
                 job.cached_tokens = job.target.computed
         return None
 
@@ -91,27 +99,27 @@ class Lanes:
 
     def grow_if_possible(self, job: Job, rows: int) -> int:
         """Returns how many of `rows` rows now have a page."""
-        while len(job.pages) * self._capacity.page_rows < rows and self.pool.available > 0:
+        while len(job.pages) * self.page_rows < rows and self.pool.available > 0:
             job.pages.append(self.pool.take())
-        return min(rows, len(job.pages) * self._capacity.page_rows)
+        return min(rows, len(job.pages) * self.page_rows)
 
     def advance(self, job: Job, computed: int) -> None:
         """Notes rows that are final, and offers each page that they complete to the cache."""
         job.keys.catch_up(job.tokens)
-        page_rows = self._capacity.page_rows
+        page_rows = self.page_rows
         for index in range(job.target.computed // page_rows, computed // page_rows):
             self.pool.publish(job.keys[index], job.pages[index])
             self._fillers.pop(job.keys[index], None)
         job.target.computed = computed
 
-    def forfeit(self, job: Job) -> None:
-        """After a failed restore the job starts again from its first row, and ranks as a cold prompt."""
-        job.reads_cache, job.cached_tokens = False, 0
-        job.target.computed = 0
-        self._drop_pages(job)
+    def skippable_pages(self, job: Job) -> int:
+        """The last row always runs, since its logits give the next token."""
+        return (len(job.tokens) - 1) // self.page_rows
 
     def _try_to_seat(self, job: Job, spare: int) -> int | None:
         """Returns how many spare pages the job took, if it fits."""
+        if self.running and (job.is_suspect or self.running[0].is_suspect):
+            return None  # a suspect runs alone
         if job.refused_with_spare is not None and spare <= job.refused_with_spare:
             return None  # without another walk along its prompt
         shared_pages, already_held = self._find_shared_pages(job)
@@ -127,8 +135,7 @@ class Lanes:
         """How many of its first pages the job need not compute, and how many of those lanes pay for already."""
         shared = already_held = 0
         if job.reads_cache and not job.scoring:
-            # The last row always runs, since its logits give the next token.
-            for key in itertools.islice(job.keys, (len(job.tokens) - 1) // self._capacity.page_rows):
+            for key in itertools.islice(job.keys, self.skippable_pages(job)):
                 page = self.pool.cache.find(key)
                 if page is None and key not in self._fillers:
                     break
@@ -157,16 +164,12 @@ class Lanes:
 
     def _vacate(self, job: Job) -> None:
         assert job.lane is not None
-        self._drop_pages(job)
         self.running.remove(job)
         self._free_lanes.append(job.lane)
-        job.lane = None
-
-    def _drop_pages(self, job: Job) -> None:
-        final_pages = job.target.computed // self._capacity.page_rows
+        final_pages = job.target.computed // self.page_rows
         for key in job.keys[final_pages:]:
             if self._fillers.get(key) is job:
                 del self._fillers[key]
         self.pool.give_back(job.pages, job.keys[:final_pages])
-        job.pages, job.shared_pages, job.target, job.drafter = [], 0, Track(), Track()
+        job.leave_lane()
         self._worth_trying = True

@@ -9,6 +9,8 @@ from tensorfold.ranks.step import Opening, Part
 
 FinishReason = Literal["stop", "length", "error"]
 
+STRIKES_OF_A_SUSPECT = 2
+
 
 @dataclass
 class Track:
@@ -42,6 +44,8 @@ class Job:
     refused_with_spare: int | None = None  # the spare pages when it last didn't fit
     passed_over: int = 0  # by other prompts, since it last had rows
     yields: int = 0
+    replays: int = 0  # on new ranks
+    strikes: int = 0  # steps that it was in when a rank failed by itself
     lent_s: float = 0.0  # of its prompt's time, to replies that were nearly finished
 
     # What it holds while it has a lane.
@@ -56,6 +60,19 @@ class Job:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+
+    @property
+    def is_first_try(self) -> bool:
+        return self.yields == self.replays == 0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.strikes >= STRIKES_OF_A_SUSPECT
+
+    def leave_lane(self) -> None:
+        """Its tokens are all that it needs to go on, in any lane of any ranks."""
+        self.lane, self.pages, self.shared_pages, self.refused_with_spare = None, [], 0, None
+        self.target, self.drafter = Track(), Track()
 
     @property
     def rows_left(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.prompt_cache import PageKey, PromptCache
 
 
@@ -12,7 +13,8 @@ class PagePool:
     keeps any page that no lane needs just now. None turns it off.
     """
 
-    def __init__(self, lane_pages: int, cache_pages: int | None) -> None:
+    def __init__(self, lane_pages: int, cache_pages: int | None, disk: DiskIndex | None = None) -> None:
+        self.disk = disk
         self.total = lane_pages + (cache_pages or 0)
         self.caching = cache_pages is not None
         self.cache = PromptCache()
@@ -65,6 +67,8 @@ class PagePool:
         """Offers the cache a held page whose rows are all computed and final."""
         if self.caching and (kept := self.cache.offer(key, page)) in self._idle:
             self._idle.move_to_end(kept)
+        if self.disk is not None:
+            self.disk.offer(key, page)
 
     def give_back(self, pages: list[int], final_keys: list[PageKey]) -> None:
         """Releases a lane's pages, the last first, so that tails are evicted before their prefixes."""
@@ -80,3 +84,5 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._returned.append(page)
+        if self.disk is not None:
+            self.disk.pages_were_released()

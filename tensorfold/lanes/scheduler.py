@@ -1,6 +1,6 @@
 """A round: one step with a row for every stream, and either prompt rows or drafts beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tensorfold.backends.sampling import NO_TOKEN, Pick
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.disk_tier import DiskTier
 from tensorfold.lanes.drafts.depth import DepthRule
 from tensorfold.lanes.drafts.source import DraftSource
 from tensorfold.lanes.fill import Filler, FillRules
@@ -41,30 +42,42 @@ class Scheduler:
         self._stepper, self._pace, self._sources = stepper, pace, sources
         self._filler = Filler(rules, pace.prompt, pace.decode)
         self._depth_rule = DepthRule(sources, pace.decode)
+        self._disk = DiskTier(lanes, stepper.ranks)
         self._ahead: _Round | None = None  # already on the ranks
 
     @property
     def has_work(self) -> bool:
+        if self._ahead is not None or self._disk.work_is_due:
+            return True
         if self.prompts_paused:
-            return self._ahead is not None or any(job.decoding for job in self.lanes.running)
-        return bool(self._ahead or self.lanes.running or self.lanes.waiting)
+            return any(job.decoding for job in self.lanes.running)
+        return bool(self.lanes.running or self.lanes.waiting)
 
-    def run_round(self) -> list[Progress]:
+    def wind_down(self) -> None:
+        """Leaves all that has been computed on disk, if there is one."""
+        if self._ahead is not None:
+            self._stepper.finish()
+            self._ahead = None
+        self._disk.save(then_wait=True)
+
+    def run_round(self, report: Callable[[Progress], None] = lambda progress: None) -> None:
+        """Progress is reported before any further step, in which the ranks might be lost."""
         started_s = self._stepper.clock_s()
         this = self._ahead or self._start_round()
         if not this.parts:
-            return []  # every lane that was chosen had to yield
+            return  # lanes are being restored, or had to yield
         self._ahead = self._start_next_round_early(this)
-        progress = self._absorb(this, self._stepper.finish())
+        for progress in self._absorb(this, self._stepper.finish()):
+            report(progress)
 
         if following := {job: rows for job, rows in this.prompt_rows.items() if job.drafts and job.lane is not None}:
             for source in self._sources:
                 source.follow(following)
         self._filler.spent(self._stepper.clock_s() - started_s, had_streams=len(this.parts) > len(this.prompt_rows))
-        return progress
 
     def _start_round(self) -> _Round:
         streams, prompt_rows = self._plan()
+        self._disk.save()
         drafts = {} if prompt_rows else self._draft(streams)
         parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else []) for job in streams}
         parts |= {job: self._part(job, rows, []) for job, rows in prompt_rows.items()}
@@ -78,21 +91,20 @@ class Scheduler:
         A lane that ends meanwhile wastes a row, in a page that nobody can be given before that step has run.
         """
         streams = self.lanes.running
-        if this.prompt_rows or this.drafted_by or self.lanes.may_admit or not streams:
+        if this.prompt_rows or this.drafted_by or self.lanes.may_admit or self._disk.work_is_due or not streams:
             return None
         for job in streams:
             if job not in this.parts or this.parts[job].opening or len(job.tokens) + 1 >= job.max_length:
                 return None
-            if job.drafts and any(source.offer(job) for source in self._sources):
-                return None
             if self.lanes.grow_if_possible(job, len(job.tokens) + 1) <= len(job.tokens):
                 return None
+        if not self._depth_rule.sits_out(streams):
+            return None
         parts = {
             job: replace(job.next_part(job.target, [LAST_DRAWN], job.sampling, 1), position=len(job.tokens))
             for job in streams
         }
         self._stepper.start(TARGET, list(parts.values()), self._pace.decode)
-        self._depth_rule.earn(len(streams))
         return _Round(parts, {}, {})
 
     def _absorb(self, this: _Round, outcome: Outcome) -> list[Progress]:
@@ -101,9 +113,6 @@ class Scheduler:
             scores, draws = list(islice(unread, len(part.scored_tokens))), list(islice(unread, part.drawn_rows))
             if job.lane is None:
                 continue  # it ended after this step had started
-            if part.lane in outcome.unrestored_lanes:
-                self.lanes.forfeit(job)
-                continue
             if job.scoring:
                 job.prompt_picks[part.position :] = scores
                 job.scoring = part.end < len(job.tokens)
@@ -118,6 +127,8 @@ class Scheduler:
         self.lanes.admit()
         fillers = {job: filler for job in self.lanes.running if (filler := self.lanes.follow(job))}
         ready = [job for job in self.lanes.running if job not in fillers]
+        self._disk.restore_some(ready)
+        ready = [job for job in ready if job.lane is not None and not self._disk.is_restoring(job)]
         streams = [job for job in ready if job.decoding]
         prompts = [] if self.prompts_paused else [job for job in ready if not job.decoding]
         prompt_rows = self._filler.choose(prompts, streams, fillers)

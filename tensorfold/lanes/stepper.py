@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tensorfold.lanes.costs import StepCosts
-from tensorfold.ranks.step import Outcome, Part
+from tensorfold.ranks.step import DiskWork, Outcome, Part
 
 
 class Ranks(Protocol):
@@ -15,10 +15,13 @@ class Ranks(Protocol):
 
     def finish_step(self) -> Outcome: ...
 
+    def run_disk_work(self, work: DiskWork) -> int:
+        """While no step runs. Returns how many of the restores all ranks made."""
+
 
 class Stepper:
     def __init__(self, ranks: Ranks, clock_s: Callable[[], float]) -> None:
-        self.clock_s, self._ranks = clock_s, ranks
+        self.clock_s, self.ranks = clock_s, ranks
         self._started: deque[tuple[int, StepCosts]] = deque()
         self._busy_since_s = 0.0
 
@@ -26,10 +29,10 @@ class Stepper:
         if not self._started:
             self._busy_since_s = self.clock_s()
         self._started.append((sum(len(part.tokens) for part in parts), costs))
-        self._ranks.start_step(model, parts)
+        self.ranks.start_step(model, parts)
 
     def finish(self) -> Outcome:
-        outcome, now_s = self._ranks.finish_step(), self.clock_s()
+        outcome, now_s = self.ranks.finish_step(), self.clock_s()
         rows, costs = self._started.popleft()
         costs.observe(rows, now_s - self._busy_since_s)
         self._busy_since_s = now_s

@@ -6,7 +6,7 @@ its own rows, so this reads the headers and then the ranges that it is asked for
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -48,6 +48,10 @@ class TensorRows:
     dtype: str
     shape: tuple[int, int]
 
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
         rows, row_bytes = self.shape[0], self.shape[1] * ELEMENT_BYTES[self.dtype]
         block_rows = max(1, BLOCK_BYTES // row_bytes)
@@ -60,9 +64,9 @@ class TensorRows:
                 yield block
 
     def drop_from_page_cache(self) -> None:
-        if size_bytes := math.prod(self.shape) * ELEMENT_BYTES[self.dtype]:  # zero would mean the rest of the file
+        if self.size_bytes:  # zero would mean the rest of the file
             with self.path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), self.offset_bytes, size_bytes, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), self.offset_bytes, self.size_bytes, os.POSIX_FADV_DONTNEED)
 
     def as_float32(self) -> NDArray[np.float32]:
         stored = b"".join(block.tobytes() for block in self.blocks())
@@ -90,10 +94,15 @@ class Checkpoint:
                 raise StartError(f"{min(repeated)} is in {path.name} and in another of the checkpoint's files.")
             self._tensors.update(tensors)
         self.unused_names = set(self._tensors)
+        self.rows_asked_for: list[TensorRows] = []
+
+    @classmethod
+    def of_files(cls, paths: Sequence[Path]) -> "Checkpoint":
+        return cls({path: _read_header(path) for path in paths})
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Checkpoint":
-        return cls({folder / name: _read_header(folder / name) for name in weight_file_names(folder)})
+        return cls.of_files([folder / name for name in weight_file_names(folder)])
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -115,17 +124,22 @@ class Checkpoint:
         rows = range(shape[0]) if rows is None else rows
         columns = math.prod(shape[1:])
         offset_bytes = tensor.offset_bytes + rows.start * columns * ELEMENT_BYTES[tensor.dtype]
-        return TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns))
+        self.rows_asked_for.append(TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns)))
+        return self.rows_asked_for[-1]
+
+
+def header_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        return 8 + int.from_bytes(file.read(8), "little")
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
-        file_bytes = path.stat().st_size
+        file_bytes, data_start = path.stat().st_size, header_bytes(path)
+        if data_start > file_bytes:
+            raise ValueError("its header runs past its end")
         with path.open("rb") as file:
-            data_start = 8 + int.from_bytes(file.read(8), "little")
-            if data_start > file_bytes:
-                raise ValueError("its header runs past its end")
-            header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, msgspec.Raw])
+            header = msgspec.json.decode(file.read(data_start)[8:], type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
         tensors = {}
         for name, raw in header.items():

@@ -10,6 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from tensorfold.models.checkpoint import BLOCK_BYTES, Checkpoint, header_bytes, weight_file_names
+from tensorfold.models.files import cache_folder
+from tensorfold.models.spec import ModelFiles, ModelSpec, WeightFile
+
 NOTE_VERSION = 1
 
 
@@ -23,6 +27,15 @@ class _Note(msgspec.Struct):
     sha256: str
 
 
+def describe_model(folder: Path, spec: ModelSpec, on_hashing: Callable[[Path], None] = lambda path: None) -> ModelFiles:
+    checkpoint = Checkpoint.in_folder(folder)
+    files = tuple(
+        WeightFile(name, path.stat().st_size, header_bytes(path))
+        for name, path in zip(weight_file_names(folder), checkpoint.files, strict=True)
+    )
+    return ModelFiles(str(folder), spec, files, tuple(checkpoint.dtypes), weights_digest(checkpoint.files, on_hashing))
+
+
 def weights_digest(files: Sequence[Path], on_hashing: Callable[[Path], None] = lambda path: None) -> str:
     return hashlib.sha256(" ".join(_file_sha256(path, on_hashing) for path in files).encode()).hexdigest()
 
@@ -34,16 +47,19 @@ def _file_sha256(path: Path, on_hashing: Callable[[Path], None]) -> str:
 
     stat = target.stat()
     stamp = NOTE_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    notes = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorfold" / "digests"
+    notes = cache_folder() / "digests"
     note_path = notes / f"{hashlib.sha256(os.fsencode(target)).hexdigest()}.json"
     with contextlib.suppress(OSError, msgspec.DecodeError):
         note = msgspec.json.decode(note_path.read_bytes(), type=_Note)
         if note == _Note(*stamp, note.sha256):
             return note.sha256
 
-    on_hashing(path)
+    running = hashlib.sha256()
     with target.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(BLOCK_BYTES):
+            on_hashing(path)
+            running.update(block)
+    sha256 = running.hexdigest()
     with contextlib.suppress(OSError):  # without the note, the next start just hashes again
         notes.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=notes, delete=False) as draft:

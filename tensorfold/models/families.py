@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorfold.backends.interface import Batch, Rows
 from tensorfold.errors import StartError
 from tensorfold.models.layers import Shard
@@ -15,6 +18,11 @@ class LayerCache(Protocol):
     page_bytes: int
 
     def allocate(self, pages: int) -> None: ...
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """As [page, KV head, byte]."""
+
+    def write(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None: ...
 
 
 class Model(Protocol):

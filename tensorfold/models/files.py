@@ -1,10 +1,15 @@
-"""Reading a checkpoint's small files."""
+"""Reading a checkpoint's small files, and where TensorFold keeps its own."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from tensorfold.errors import StartError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorfold"
 
 
 def read_text(path: Path) -> str:

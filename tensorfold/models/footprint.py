@@ -40,15 +40,16 @@ class _CountingBackend:
         self.weight_bytes += vector_bytes(stack)
 
 
+def footprint_of(spec: ModelSpec, checkpoint: Checkpoint, shares: Sequence[float], rank: int) -> Footprint:
+    """It raises whatever loading would, so a checkpoint is refused before any rank reads it."""
+    backend = _CountingBackend(rank)
+    model = load_model(Shard(spec, Layout.of(spec, shares), checkpoint, cast(Backend, backend)))
+    return Footprint(backend.weight_bytes, sum(cache.page_bytes for cache in model.caches))
+
+
 def footprints(models: Sequence[tuple[ModelSpec, Checkpoint]], shares: Sequence[float]) -> list[Footprint]:
-    """One for each rank. It raises whatever loading would, so a checkpoint is refused before any rank reads it."""
-
-    def of_shard(spec: ModelSpec, checkpoint: Checkpoint, rank: int) -> Footprint:
-        backend = _CountingBackend(rank)
-        model = load_model(Shard(spec, Layout.of(spec, shares), checkpoint, cast(Backend, backend)))
-        return Footprint(backend.weight_bytes, sum(cache.page_bytes for cache in model.caches))
-
-    return [sum((of_shard(*model, rank) for model in models), Footprint()) for rank in range(len(shares))]
+    """One for each rank."""
+    return [sum((footprint_of(*model, shares, rank) for model in models), Footprint()) for rank in range(len(shares))]
 
 
 def decode_ceiling(

@@ -1,7 +1,10 @@
 """Layers that families share. Each loads its own rank's rows and returns whole activations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorfold.backends.interface import Backend, Batch, Matrix, Pages, Rows
 from tensorfold.errors import StartError
@@ -79,6 +82,12 @@ class Attention:
 
     def allocate(self, pages: int) -> None:
         self._pages = self._backend.allocate_pages(pages, self._kv_heads, self._head_dim)
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return self._backend.read_pages(self._pages, pages)
+
+    def write(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None:
+        self._backend.write_pages(self._pages, pages, content)
 
     def __call__(self, x: Rows, angles: Rows, batch: Batch) -> Rows:
         heads = self._backend.attention(self._backend.linear(x, self._qkv), angles, self._heads, self._pages, batch)

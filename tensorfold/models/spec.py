@@ -26,6 +26,17 @@ class ModelSpec(msgspec.Struct, frozen=True):
     rope: Rope
 
 
+class WeightFile(msgspec.Struct, frozen=True):
+    name: str
+    size_bytes: int
+    header_bytes: int
+
+
 class ModelFiles(msgspec.Struct, frozen=True):
+    """A checkpoint as the leader has it."""
+
     folder: str
     spec: ModelSpec
+    files: tuple[WeightFile, ...]
+    dtypes: tuple[str, ...]
+    digest: str

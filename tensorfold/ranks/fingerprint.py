@@ -1,22 +1,19 @@
 """All that ranks must agree on. It is compared before any weights load."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
-from importlib import metadata
-from pathlib import Path
 
 import msgspec
 
 from tensorfold.backends.device import Device
 from tensorfold.backends.interface import PAGE_ROWS
 from tensorfold.errors import StartError
-from tensorfold.models.checkpoint import Checkpoint
-from tensorfold.models.digest import weights_digest
 from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.build import build_id
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 
 LAYOUT_VERSION = 1  # raise it when steps, shards or pages change their meaning
+NUMERICS_VERSION = 1  # raise it when any backend's bits or page layout change: it keys pages on disk
 _OF_DEVICE = "kv_dtype", "backend", "architecture", "toolchain"
 
 
@@ -41,18 +38,16 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def of_this_process(
         cls, models: Sequence[ModelFiles], shares: Sequence[float], capacity: Capacity, device: Device
     ) -> "Fingerprint":
-        checkpoints = [Checkpoint.in_folder(Path(model.folder)) for model in models]
-        digests = [weights_digest(checkpoint.files, _log_hashing) for checkpoint in checkpoints]
-        spec = models[TARGET].spec
+        spec, dtypes = models[TARGET].spec, models[TARGET].dtypes
         return cls(
             layout_version=LAYOUT_VERSION,
-            code_version=metadata.version("tensorfold"),
-            checkpoint_digest=digests[TARGET],
-            drafter_digest=digests[DRAFTER] if len(models) > DRAFTER else None,
+            code_version=build_id(),
+            checkpoint_digest=models[TARGET].digest,
+            drafter_digest=models[DRAFTER].digest if len(models) > DRAFTER else None,
             config_digest=_digest(spec),
             shares=tuple(map(float, shares)),
-            weight_dtypes=tuple(checkpoints[TARGET].dtypes),
-            kv_dtype="BF16" if device.backend == "cuda" and "BF16" in checkpoints[TARGET].dtypes else "F16",
+            weight_dtypes=dtypes,
+            kv_dtype="BF16" if device.backend == "cuda" and "BF16" in dtypes else "F16",
             rope=f"{spec.rope.kind} {_digest(spec.rope)}",
             page_rows=PAGE_ROWS,
             chunk_rows=capacity.chunk_rows,
@@ -66,6 +61,12 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def layout_digest(self) -> str:
         return _digest(self)
 
+    @property
+    def numerics_digest(self) -> str:
+        """Of all that a page's bits depend on, besides its tokens."""
+        model = self.checkpoint_digest, self.config_digest, self.page_rows
+        return _digest((NUMERICS_VERSION, *model, *(getattr(self, field) for field in _OF_DEVICE)))
+
     def require_same(self, other: "Fingerprint", other_name: str) -> None:
         for field in self.__struct_fields__:
             ours, theirs = getattr(self, field), getattr(other, field)
@@ -76,9 +77,5 @@ class Fingerprint(msgspec.Struct, frozen=True):
                 )
 
 
-def _log_hashing(path: Path) -> None:
-    logging.getLogger(__name__).info("Hashing %s, which is new or has changed", path.name)
-
-
-def _digest(value: msgspec.Struct) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]

@@ -1,87 +1,101 @@
 """The leader's side of the ranks: bringing them up together, and running steps on them."""
 
 import logging
-import math
-import os
 import secrets
-import time
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import TYPE_CHECKING
 
-import zmq
+import msgspec
 
-from tensorfold.backends.device import Device
-from tensorfold.errors import TensorFoldError
+from tensorfold.errors import StartError
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks import messages
+from tensorfold.ranks.build import build_id
+from tensorfold.ranks.channel import LeaderEnd
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.local import LocalRank
-from tensorfold.ranks.step import Capacity, Outcome, Part, Step
+from tensorfold.ranks.hearing import Hearing
+from tensorfold.ranks.launchers.interface import HostUnfit, Launcher
+from tensorfold.ranks.member import Cause, Member, RankLost
+from tensorfold.ranks.page_files import FoundPage
+from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Part, Step
+from tensorfold.ranks.transports import Choice, choose_transport
+from tensorfold.transport.network import LOOPBACK, Network
+
+if TYPE_CHECKING:
+    from tensorfold.ranks.weights.server import WeightServer
 
 log = logging.getLogger(__name__)
 
-# Busy ranks report each second, so this catches stuck work and leaves slow work alone. It is longer
-# than a gather's timeout, whose error can name the rank that is stuck.
-SILENCE_TIMEOUT_S = 60
-
-ReportT = TypeVar("ReportT")
-
-
-class RankLost(TensorFoldError):
-    """A rank exited, failed or fell silent. The group can't run another step."""
-
-
-@dataclass
-class Member:
-    process: LocalRank
-    identity: bytes
-    state: str = "starting"
-    device: Device | None = None
-    threads: int = 0
-    weight_bytes: int = 0
-    too_hot: bool = False
+JOIN_SILENCE_S = 30
+START_SILENCE_S = 60  # a rank can't report while it imports torch
+STEP_SILENCE_S = 25  # longer than a gather's timeout, whose error can name the rank that is stuck
+PING_INTERVAL_S, PING_SILENCE_S = 3, 10
 
 
 class RankGroup:
-    """One thread drives a group. Others may only read `members` and call `kill`."""
+    """One thread drives a group. Others may only read `members` and `transport`, and call `kill`."""
 
-    def __init__(self, ranks: int) -> None:
+    _hearing: Hearing  # once the ranks are invited
+
+    def __init__(self, launcher: Launcher, slots: Sequence[int]) -> None:
+        self.members: list[Member] = []
+        self.transport: str | None = None
         self._epoch = secrets.randbits(32)
         self._steps_started = self._steps_finished = 0
         self._layout_digest = ""
-        self._notes: dict[bytes, bytes] = {}  # of the round of Share in progress, by identity
-        self.transport: str | None = None
-        self.members: list[Member] = []
-
-        # An abstract socket, so that no file outlives us.
-        address = f"ipc://@tensorfold-{secrets.token_hex(8)}"
-        self._socket = zmq.Context().socket(zmq.ROUTER)
-        self._socket.bind(address)
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
+        self._models: list[ModelFiles] = []
+        self._notes: dict[Member, bytes] = {}  # of the round of Share in progress
+        self._weight_server: WeightServer | None = None
+        self._is_closed = False
+        self._channel = LeaderEnd()
         try:
-            for rank in range(ranks):
-                identity = secrets.token_hex(16)
-                self.members.append(Member(LocalRank(rank, messages.Invitation(address, identity)), identity.encode()))
-                self._poller.register(self.members[-1].process.output_fd, zmq.POLLIN)
+            for rank, slot in enumerate(slots):
+                self.members.append(Member(rank, slot, launcher.start(slot)))
         except BaseException:
             self.close()
             raise
-        self._by_identity = {member.identity: member for member in self.members}
 
     @property
     def too_hot(self) -> bool:
         return any(member.too_hot for member in self.members)
 
-    def survey(self, device: str, threads: int | None) -> list[Device]:
-        """Has each rank claim its share of its host."""
-        hellos = self._collect(messages.Hello, self.members)
-        for rank, (member, hello) in enumerate(zip(self.members, hellos, strict=True)):
-            self._send(messages.Survey(device, threads, hellos[:rank].count(hello), hellos.count(hello)), [member])
-        reports = self._collect(messages.Surveyed, self.members)
-        for member, report in zip(self.members, reports, strict=True):
-            member.device, member.threads = report.device, report.threads
-        return [report.device for report in reports]
+    @property
+    def surveys(self) -> list[messages.Surveyed]:
+        return [member.survey for member in self.members if member.survey is not None]
+
+    def survey(self, device: str, threads: int | None, announce: Callable[[str], None]) -> None:
+        """Readies the hosts, and has each rank claim its share of one and describe it."""
+        self._prepare_hosts(announce)
+        for member in self.members:
+            invitation = self._channel.invite(member.process.leader_address)
+            member.identity = invitation.identity.encode()
+            member.process.invite(msgspec.json.encode(invitation))
+        self._hearing = Hearing(self._channel, self.members, self._on_report)
+        hellos = self._hearing.collect(messages.Hello, self.members, JOIN_SILENCE_S)
+
+        machines = [(hello.machine_id, hello.cores) for hello in hellos]
+        for member, hello, machine in zip(self.members, hellos, machines, strict=True):
+            if hello.build != build_id():
+                raise StartError(f"{member.name} runs tfrank {hello.build}, and the leader {build_id()}. Install that.")
+            member.pid = hello.pid
+            local_rank, local_ranks = machines[: member.rank].count(machine), machines.count(machine)
+            self._send(
+                messages.Survey(device, threads, local_rank, local_ranks, self._leader_address(member)), [member]
+            )
+        for member, survey in zip(self.members, self._collect_at_start(messages.Surveyed), strict=True):
+            member.survey = survey
+
+    def choose_transport(self, asked: str) -> Choice:
+        one_host = len({member.process.place for member in self.members}) == 1
+        choice = choose_transport(asked, [member.name for member in self.members], self.surveys, one_host=one_host)
+        self.transport = choice.name
+        return choice
+
+    def measure(self, transport: str) -> messages.Measured:
+        for member in self.members:
+            self._send(messages.Measure(member.rank, len(self.members), transport), [member])
+        return self._collect_at_start(messages.Measured)[0]
 
     def join(
         self,
@@ -90,112 +104,113 @@ class RankGroup:
         capacity: Capacity,
         pages: int,
         known_tokens: int,
-        transport: str,
-    ) -> None:
+        cache_dir: str | None = None,
+    ) -> Fingerprint:
         """Assigns the shards, and checks that every rank sees what the leader sees."""
-        assert self.members[0].device is not None
-        fingerprint = Fingerprint.of_this_process(models, shares, capacity, self.members[0].device)
-        self._layout_digest, self.transport = fingerprint.layout_digest, transport
-        for rank, member in enumerate(self.members):
-            assignment = messages.Assign(rank, self._epoch, models, shares, capacity, pages, known_tokens, transport)
-            self._send(assignment, [member])
-        for member, joined in zip(self.members, self._collect(messages.Joined, self.members), strict=True):
-            fingerprint.require_same(joined.fingerprint, member.process.name)
+        assert self.transport is not None
+        fingerprint = Fingerprint.of_this_process(models, shares, capacity, self.surveys[0].device)
+        self._layout_digest, self._models = fingerprint.layout_digest, models
+        for member in self.members:
+            shard = member.rank, self._epoch, models, shares, capacity, pages, known_tokens
+            self._send(messages.Assign(*shard, self.transport, cache_dir), [member])
+        for member, joined in zip(self.members, self._collect_at_start(messages.Joined), strict=True):
+            fingerprint.require_same(joined.fingerprint, member.name)
             member.state = "loading"
+        return fingerprint
 
-    def load(self) -> None:
+    def load(self) -> list[list[FoundPage]]:
+        """Returns the pages on the disk of each rank that keeps some."""
         self._send(messages.Load(), self.members)
-        for member, loaded in zip(self.members, self._collect(messages.Loaded, self.members), strict=True):
-            assert member.device is not None
+        loads = self._collect_at_start(messages.Loaded)
+        self._stop_serving_weights()
+        for member, survey, loaded in zip(self.members, self.surveys, loads, strict=True):
             member.state, member.weight_bytes = "ready", loaded.weight_bytes
-            threads = f", {member.threads} {'thread' if member.threads == 1 else 'threads'}"
-            hardware = member.device.name + (threads if member.device.backend == "cpu" else "")
-            log.info("%s holds %.0f MiB of weights (%s)", member.process.name, loaded.weight_bytes / 2**20, hardware)
+            threads = f", {survey.threads} {'thread' if survey.threads == 1 else 'threads'}"
+            hardware = survey.device.name + (threads if survey.device.backend == "cpu" else "")
+            log.info("%s holds %.0f MiB of weights (%s)", member.name, loaded.weight_bytes / 2**20, hardware)
+        return [loaded.pages_on_disk for loaded in loads if loaded.pages_on_disk is not None]
 
     def start_step(self, model: int, parts: list[Part]) -> None:
         self._send(Step(self._epoch, self._steps_started, self._layout_digest, model, parts), self.members)
         self._steps_started += 1
 
     def finish_step(self) -> Outcome:
-        [done] = self._collect(messages.Done, self.members[:1])
+        [done] = self._hearing.collect(messages.Done, self.members[:1], STEP_SILENCE_S)
         if done.sequence != self._steps_finished:
-            raise self._lose(self.members[0], f"answered step {done.sequence} when {self._steps_finished} was due")
+            raise self.members[0].lost(
+                f"answered step {done.sequence} when {self._steps_finished} was due", Cause.ITSELF
+            )
         self._steps_finished += 1
         return done.outcome
 
-    def idle_until_readable(self, fd: int) -> None:
-        """Sleeps, and still notices a rank that ends. It also wakes when the ranks have cooled."""
-        too_hot = self.too_hot
-        self._poller.register(fd, zmq.POLLIN)
-        try:
-            while self.too_hot == too_hot and fd not in (ready := dict(self._poller.poll())):
-                self._read(ready)
-        finally:
-            self._poller.unregister(fd)
+    def run_disk_work(self, work: DiskWork) -> int:
+        self._send(work, self.members)
+        return min(report.pages for report in self._hearing.collect(messages.Restored, self.members, STEP_SILENCE_S))
+
+    def idle(self, wake_fd: int) -> None:
+        """Sleeps until `wake_fd` is readable or a rank has news. It notices a rank that ends or stops answering."""
+        while not self._hearing.sleep(wake_fd, PING_INTERVAL_S):
+            was_too_hot = self.too_hot
+            self._send(messages.Ping(), self.members)
+            self._hearing.collect(messages.Pong, self.members, PING_SILENCE_S)
+            if self.too_hot != was_too_hot:
+                return
 
     def kill(self) -> None:
         for member in self.members:
             member.process.kill()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         for member in self.members:
             member.process.close()
             if member.state != "lost":
                 member.state = "stopped"
-        self._socket.context.destroy(linger=0)
+        self._stop_serving_weights()
+        self._channel.close()
+
+    def _prepare_hosts(self, announce: Callable[[str], None]) -> None:
+        with ThreadPoolExecutor(len(self.members)) as pool:
+            preparing = {pool.submit(member.process.prepare, announce): member for member in self.members}
+            for done in as_completed(preparing):
+                if error := done.exception():
+                    self.kill()  # so that the others don't finish their installs first
+                    if not isinstance(error, HostUnfit):
+                        raise error
+                    preparing[done].state = "lost"
+                    raise RankLost(str(error), preparing[done].slot, Cause.HOST)
+
+    def _leader_address(self, member: Member) -> str:
+        """A rank beside the leader faces its peers by the address at which they reach the leader."""
+        return next(filter(None, (each.process.leader_address for each in (member, *self.members))), LOOPBACK)
 
     def _send(self, order: messages.Order, members: list[Member]) -> None:
-        payload = messages.encode(order)
-        for member in members:
-            self._socket.send(member.identity, zmq.SNDMORE)
-            self._socket.send(payload)
+        self._channel.send(order, [member.identity for member in members])
 
-    def _collect(self, kind: type[ReportT], members: list[Member]) -> list[ReportT]:
-        reports: dict[bytes, ReportT] = {}
-        deadline_s = time.monotonic() + SILENCE_TIMEOUT_S
-        while awaited := [member for member in members if member.identity not in reports]:
-            ready = dict(self._poller.poll(max(0, math.ceil((deadline_s - time.monotonic()) * 1000))))
-            if not ready:
-                raise self._lose(awaited[0], f"made no progress for {SILENCE_TIMEOUT_S} s")
-            if heard := self._read(ready):
-                member, report = heard
-                deadline_s = time.monotonic() + SILENCE_TIMEOUT_S
-                if isinstance(report, kind):
-                    reports[member.identity] = report
-        return [reports[member.identity] for member in members]
+    def _collect_at_start(self, kind: type[messages.ReportT]) -> list[messages.ReportT]:
+        return self._hearing.collect(kind, self.members, START_SILENCE_S)
 
-    def _read(self, ready: dict[object, int]) -> tuple[Member, messages.Report] | None:
-        for member in self.members:
-            if member.process.output_fd in ready:
-                self._relay_output(member)
-        if self._socket not in ready:
-            return None
-        identity, *frames = self._socket.recv_multipart()
-        if identity not in self._by_identity:
-            return None
-        member, report = self._by_identity[identity], messages.decode_report(frames[0])
-        if isinstance(report, messages.Failed):
-            raise self._lose(member, f"failed: {report.reason}")
-        if isinstance(report, messages.Working) and report.weight_bytes:
-            log.info("%s has loaded %.0f MiB", member.process.name, report.weight_bytes / 2**20)
-        if isinstance(report, messages.Heat):
-            member.too_hot = report.too_hot
-            news = "is too hot, so prompts wait" if report.too_hot else "has cooled down"
-            log.warning("%s %s", member.process.name, news)
-        if isinstance(report, messages.Share):
-            self._notes[identity] = report.note
-            if len(self._notes) == len(self.members):
-                self._send(messages.Shared([self._notes.pop(each.identity) for each in self.members]), self.members)
-        return member, report
+    def _on_report(self, member: Member, report: messages.Report) -> None:
+        match report:
+            case messages.Working(activity) if activity:
+                log.info("%s %s", member.name, activity)
+            case messages.Heat(too_hot):
+                member.too_hot = too_hot
+                log.warning("%s %s", member.name, "is too hot, so prompts wait" if too_hot else "has cooled down")
+            case messages.Share(note):
+                self._notes[member] = note
+                if len(self._notes) == len(self.members):
+                    self._send(messages.Shared([self._notes.pop(each) for each in self.members]), self.members)
+            case messages.NeedsWeights():
+                from tensorfold.ranks.weights.server import WeightServer  # gRPC loads only now
 
-    def _relay_output(self, member: Member) -> None:
-        output = os.read(member.process.output_fd, 1 << 16)
-        if not output:
-            raise self._lose(member, member.process.describe_exit())
-        for line in output.decode(errors="replace").splitlines():
-            log.warning("[%s] %s", member.process.name, line)
+                self._weight_server = self._weight_server or WeightServer(self._models)
+                ours, theirs = Network.of_this_host(self._leader_address(member)), self.surveys[member.rank].network
+                self._send(messages.WeightsAt(self._weight_server.open_on(ours.addresses_for(theirs))), [member])
 
-    @staticmethod
-    def _lose(member: Member, what_happened: str) -> RankLost:
-        member.state = "lost"
-        return RankLost(f"{member.process.name} {what_happened}")
+    def _stop_serving_weights(self) -> None:
+        if self._weight_server is not None:
+            self._weight_server.close()
+            self._weight_server = None

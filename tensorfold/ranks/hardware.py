@@ -5,7 +5,6 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from tensorfold.backends.cpu import backend as cpu
@@ -14,7 +13,7 @@ from tensorfold.backends.interface import Backend
 from tensorfold.errors import StartError
 from tensorfold.ranks.cores import share_of_cores
 from tensorfold.ranks.messages import Survey
-from tensorfold.transport import shm
+from tensorfold.transport.connect import connect
 from tensorfold.transport.meeting import Meeting
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 class Hardware(Protocol):
     device: Device
     threads: int
+    spin_us: int
 
     def temperature_c(self) -> float | None: ...
 
@@ -51,7 +51,7 @@ def _driver_sees_a_gpu() -> bool:
 class _Cores:
     def __init__(self, survey: Survey) -> None:
         self._share = share_of_cores(survey.local_rank, survey.local_ranks, survey.threads)
-        self.device, self.threads = cpu.describe(), self._share.threads
+        self.device, self.threads, self.spin_us = cpu.describe(), self._share.threads, self._share.spin_us
 
     def temperature_c(self) -> None:
         return None
@@ -61,12 +61,11 @@ class _Cores:
     ) -> Backend:
         if self._share.cores:
             os.sched_setaffinity(0, self._share.cores)
-        exchange = shm.connect(replace(meeting, spin_us=self._share.spin_us))
-        return cpu.CpuBackend(exchange, self.device.name, self.threads, self._share.spin_us, still_working)
+        return cpu.CpuBackend(connect(transport, meeting), self.device.name, self.threads, self.spin_us, still_working)
 
 
 class _Gpu:
-    threads = 1
+    threads, spin_us = 1, 1000
 
     def __init__(self, survey: Survey) -> None:
         try:
@@ -85,7 +84,7 @@ class _Gpu:
         self, transport: str, meeting: Meeting, checkpoint_dtypes: Sequence[str], still_working: Callable[[], None]
     ) -> Backend:
         from tensorfold.backends.cuda.backend import CudaBackend
-        from tensorfold.backends.cuda.wires import DistributedWire, HostWire, Wire
+        from tensorfold.backends.cuda.wires import DistributedWire, StagedWire, Wire
         from tensorfold.transport import distributed
 
         wire: Wire
@@ -93,5 +92,5 @@ class _Gpu:
             distributed.join(meeting, transport)
             wire = DistributedWire()
         else:
-            wire = HostWire(shm.connect(meeting))
+            wire = StagedWire(self._gpu, connect(transport, meeting))
         return CudaBackend(self._gpu, wire, checkpoint_dtypes, still_working)

@@ -4,22 +4,28 @@
     leader        Survey            Assign          Load          Step ...
 
 A busy rank also sends Working, and one that can't go on sends Failed. While ranks connect to each other,
-each round of Share is answered with Shared.
+each round of Share is answered with Shared. `tfrank doctor` sends Measure in place of Assign.
 """
+
+from typing import TypeVar
 
 import msgspec
 
 from tensorfold.backends.device import Device
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.step import Capacity, Outcome, Step
+from tensorfold.ranks.page_files import FoundPage
+from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Step
+from tensorfold.ranks.weights.wire import Access
+from tensorfold.transport.network import Network
 
 
 class Invitation(msgspec.Struct, frozen=True):
     """A line of JSON on the rank's standard input, where other users can't read it."""
 
-    address: str
-    identity: str  # a secret: the leader ignores any other
+    endpoint: str
+    leader_key: str  # for CURVE. It never crosses the wire, so only those who are invited can connect.
+    identity: str  # the leader ignores any other
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -31,6 +37,7 @@ class Survey(_Message, frozen=True):
     threads: int | None
     local_rank: int  # among the ranks that share its cores and GPUs
     local_ranks: int
+    leader_address: str
 
 
 class Assign(_Message, frozen=True):
@@ -42,6 +49,7 @@ class Assign(_Message, frozen=True):
     pages: int
     known_tokens: int
     transport: str
+    cache_dir: str | None
 
 
 class Load(_Message, frozen=True):
@@ -52,7 +60,27 @@ class Shared(_Message, frozen=True):
     notes: list[bytes]  # by rank
 
 
+class Measure(_Message, frozen=True):
+    rank: int
+    ranks: int
+    transport: str
+
+
+class WeightsAt(_Message, frozen=True):
+    access: Access
+
+
+class Ping(_Message, frozen=True):
+    pass
+
+
+class Pong(_Message, frozen=True):
+    pass
+
+
 class Hello(_Message, frozen=True):
+    build: str
+    pid: int
     machine_id: str
     cores: tuple[int, ...]
 
@@ -60,6 +88,18 @@ class Hello(_Message, frozen=True):
 class Surveyed(_Message, frozen=True):
     device: Device
     threads: int
+    network: Network
+    has_verbs: bool
+    lockable_bytes: int | None  # None for no limit
+
+
+class Measured(_Message, frozen=True):
+    latency_us: float
+    gb_per_s: float
+
+
+class NeedsWeights(_Message, frozen=True):
+    pass
 
 
 class Joined(_Message, frozen=True):
@@ -75,11 +115,18 @@ class Heat(_Message, frozen=True):
 
 
 class Working(_Message, frozen=True):
-    weight_bytes: int = 0
+    activity: str = ""
 
 
 class Loaded(_Message, frozen=True):
     weight_bytes: int
+    pages_on_disk: list[FoundPage] | None  # None from a rank that keeps none
+
+
+class Restored(_Message, frozen=True):
+    """Every rank's answer to DiskWork."""
+
+    pages: int
 
 
 class Done(_Message, frozen=True):
@@ -91,10 +138,27 @@ class Done(_Message, frozen=True):
 
 class Failed(_Message, frozen=True):
     reason: str
+    by_itself: bool  # and not for want of another rank
 
 
-Order = Survey | Assign | Load | Shared | Step
-Report = Hello | Surveyed | Joined | Share | Heat | Working | Loaded | Done | Failed
+Order = Survey | Assign | Load | Shared | WeightsAt | Measure | Ping | Step | DiskWork
+Report = (
+    Hello
+    | Surveyed
+    | Joined
+    | Share
+    | NeedsWeights
+    | Measured
+    | Heat
+    | Pong
+    | Working
+    | Loaded
+    | Restored
+    | Done
+    | Failed
+)
+
+ReportT = TypeVar("ReportT", bound=Report)
 
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -1,11 +1,14 @@
 """A step: one pass through the model, as plain data. The leader decides everything in it."""
 
+import re
+
 import msgspec
 
 from tensorfold.backends.sampling import Pick, Sampling
 
 TARGET, DRAFTER = 0, 1  # a step's model
 VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
+PAGE_NAME = re.compile("[0-9a-f]{32}")  # on disk
 LAST_DRAWN = -1  # as a part's only token: whatever its lane's last part drew, which the leader hasn't yet heard
 
 
@@ -49,7 +52,15 @@ class Step(msgspec.Struct, frozen=True, tag=True):
 
 class Outcome(msgspec.Struct, frozen=True):
     picks: list[Pick]  # part by part
-    unrestored_lanes: list[int] = []  # their earlier rows could not be brought back, so their picks mean nothing
+
+
+class DiskWork(msgspec.Struct, frozen=True, tag=True):
+    """Done between steps, in the order of these fields. A page on disk has a name, and one in the pool a number."""
+
+    deletions: list[str] = []
+    saves: list[tuple[str, int]] = []
+    restores: list[tuple[str, int]] = []  # ranks stop at the first that fails
+    then_wait: bool = False  # until all saves are written
 
 
 class Capacity(msgspec.Struct, frozen=True):

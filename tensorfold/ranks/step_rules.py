@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorfold.errors import TensorFoldError
-from tensorfold.ranks.step import LAST_DRAWN, Capacity, Part, Step
+from tensorfold.ranks.step import LAST_DRAWN, PAGE_NAME, Capacity, DiskWork, Part, Step
 
 
 class StepRefused(TensorFoldError):
@@ -40,6 +40,12 @@ class StepRules:
             raise StepRefused(f"step {step.sequence} was refused: {reason}") from None
         self._lanes.update(after)
         self._next_sequence += 1
+
+    def accept_disk_work(self, work: DiskWork) -> None:
+        moves = work.saves + work.restores
+        _require(_all_below([page for _, page in moves], self._pages), "disk work names a page outside the pool")
+        names = work.deletions + [name for name, _ in moves]
+        _require(all(map(PAGE_NAME.fullmatch, names)), "disk work names no page on disk")
 
     def _check_rows(self, parts: list[Part]) -> None:
         rows = sum(len(part.tokens) for part in parts)

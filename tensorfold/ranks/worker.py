@@ -1,128 +1,104 @@
 """A rank process. It decides nothing: it loads what it is assigned and runs the steps it is sent."""
 
 import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # before NumPy starts threads that nothing here uses
+
+import importlib.util
+import logging
+import resource
 import sys
 import threading
-import time
 import traceback
-from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn
 
 import msgspec
 import zmq
 
-from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
 from tensorfold.backends.device import machine_id
 from tensorfold.errors import TensorFoldError
-from tensorfold.models.checkpoint import Checkpoint
-from tensorfold.models.families import load_model
-from tensorfold.models.layers import Shard
-from tensorfold.models.shares import Layout
 from tensorfold.ranks import messages
-from tensorfold.ranks.fingerprint import Fingerprint
+from tensorfold.ranks.build import build_id
+from tensorfold.ranks.channel import RankEnd, due
 from tensorfold.ranks.hardware import claim
 from tensorfold.ranks.heat import READING_INTERVAL_S, HeatGuard
-from tensorfold.ranks.runner import Runner, largest_piece_values
-from tensorfold.ranks.step import TARGET, Outcome, Step
-from tensorfold.ranks.step_rules import StepRules
+from tensorfold.ranks.loading import GATHER_TIMEOUT_S, LoadedRank, load
+from tensorfold.ranks.step import DiskWork, Outcome, Step
+from tensorfold.transport import measuring, verbs
+from tensorfold.transport.connect import connect
 from tensorfold.transport.meeting import Meeting
-
-GATHER_TIMEOUT_S = 30
-WORKING_INTERVAL_S = 1
-
-OrderT = TypeVar("OrderT")
+from tensorfold.transport.network import Network
 
 
-class LeaderLink:
-    def __init__(self, invitation: messages.Invitation) -> None:
-        self._socket = zmq.Context().socket(zmq.DEALER)
-        self._socket.setsockopt_string(zmq.ROUTING_ID, invitation.identity)
-        self._socket.connect(invitation.address)
-        self._quiet_since_s = time.monotonic()
+def serve(leader: RankEnd) -> None:
+    leader.send(messages.Hello(build_id(), os.getpid(), machine_id(), tuple(sorted(os.sched_getaffinity(0)))))
+    survey = leader.expect(messages.Survey)
+    hardware, network = claim(survey), Network.of_this_host(survey.leader_address)
+    has_verbs = bool(network.ports) and verbs.is_available()
+    leader.send(messages.Surveyed(hardware.device, hardware.threads, network, has_verbs, _raise_lock_limit()))
 
-    def send(self, report: messages.Report) -> None:
-        self._socket.send(messages.encode(report))
-
-    def still_working(self, weight_bytes: int = 0) -> None:
-        if time.monotonic() - self._quiet_since_s >= WORKING_INTERVAL_S:
-            self._quiet_since_s = time.monotonic()
-            self.send(messages.Working(weight_bytes))
-
-    def share(self, note: bytes) -> list[bytes]:
-        self.send(messages.Share(note))
-        return self.expect(messages.Shared).notes
-
-    def has_order_within(self, seconds: float) -> bool:
-        return bool(self._socket.poll(int(seconds * 1000)))
-
-    def expect(self, kind: type[OrderT]) -> OrderT:
-        # No deadline: an idle rank waits for as long as its leader lives.
-        order = messages.decode_order(self._socket.recv())
-        self._quiet_since_s = time.monotonic()
-        if not isinstance(order, kind):
-            raise TensorFoldError(f"the leader sent {type(order).__name__} when {kind.__name__} was due")
-        return order
+    while isinstance(order := leader.receive(), messages.Measure):
+        meeting = Meeting(
+            order.rank, order.ranks, leader.share, measuring.LARGE_BYTES, GATHER_TIMEOUT_S, hardware.spin_us, network
+        )
+        leader.send(messages.Measured(*measuring.measure(connect(order.transport, meeting))))
+    rank = load(leader, due(order, messages.Assign), hardware, network)
+    _run_steps(leader, rank, HeatGuard(hardware.temperature_c))
 
 
-def serve(link: LeaderLink) -> None:
-    link.send(messages.Hello(machine_id(), tuple(sorted(os.sched_getaffinity(0)))))
-    hardware = claim(link.expect(messages.Survey))
-    link.send(messages.Surveyed(hardware.device, hardware.threads))
-
-    assigned = link.expect(messages.Assign)
-    capacity, shares = assigned.capacity, assigned.shares
-    fingerprint = Fingerprint.of_this_process(assigned.models, shares, capacity, hardware.device)
-    link.send(messages.Joined(fingerprint))
-
-    link.expect(messages.Load)
-    checkpoints = [Checkpoint.in_folder(Path(model.folder)) for model in assigned.models]
-    piece_values = max(largest_piece_values(model.spec, shares, capacity) for model in assigned.models)
-    meeting = Meeting(assigned.rank, len(shares), link.share, piece_values * ACTIVATION_BYTES, GATHER_TIMEOUT_S)
-    backend = hardware.open_backend(assigned.transport, meeting, checkpoints[TARGET].dtypes, link.still_working)
-    models = []
-    for model, checkpoint in zip(assigned.models, checkpoints, strict=True):
-        layout = Layout.of(model.spec, shares)
-        shard = Shard(model.spec, layout, checkpoint, backend, lambda: link.still_working(backend.weight_bytes))
-        models.append((shard, load_model(shard)))
-    runners = [Runner(*model, capacity, assigned.pages, assigned.known_tokens) for model in models]
-    link.send(messages.Loaded(backend.weight_bytes))
-
-    vocab_sizes = [model.spec.vocab_size for model in assigned.models]
-    rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, assigned.pages, vocab_sizes)
-    heat = HeatGuard(hardware.temperature_c)
+def _run_steps(leader: RankEnd, rank: LoadedRank, heat: HeatGuard) -> NoReturn:
     while True:
         if heat.has_changed():
-            link.send(messages.Heat(heat.too_hot))
-        if heat.too_hot and not link.has_order_within(READING_INTERVAL_S):
+            leader.send(messages.Heat(heat.too_hot))
+        if heat.too_hot and not leader.has_order_within(READING_INTERVAL_S):
             continue
-        step = link.expect(Step)
-        rules.accept(step)
-        picks = runners[step.model].run(step.parts)
-        if assigned.rank == 0:
-            link.send(messages.Done(step.sequence, Outcome(picks)))
+        order = leader.receive()
+        if isinstance(order, messages.Ping):
+            leader.send(messages.Pong())
+        elif isinstance(order, DiskWork) and rank.disk is not None:
+            rank.rules.accept_disk_work(order)
+            leader.send(messages.Restored(rank.disk.run(order)))
+        else:
+            step = due(order, Step)
+            rank.rules.accept(step)
+            picks = rank.runners[step.model].run(step.parts)
+            if rank.number == 0:
+                leader.send(messages.Done(step.sequence, Outcome(picks)))
 
 
-def _exit_with_the_leader() -> None:
-    """The leader holds our standard input open, and the kernel closes it however the leader ends."""
-    sys.stdin.buffer.read()
+def _raise_lock_limit() -> int | None:
+    """RoCE's memory must be locked."""
+    _, most_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most_bytes, most_bytes))
+    return None if most_bytes == resource.RLIM_INFINITY or os.geteuid() == 0 else most_bytes
+
+
+def _exit_with_the_leader(leader: RankEnd) -> NoReturn:
+    """The kernel closes our input however the leader ends. If its host vanishes, the heartbeat tells."""
+    zmq.select([sys.stdin.fileno(), leader.disconnections], [], [sys.stdin.fileno()])
     os._exit(0)
 
 
 def main() -> None:
-    line = sys.stdin.buffer.readline()
-    if not line:
-        return
-    lifeline = threading.Thread(target=_exit_with_the_leader)
+    if sys.argv[1:] == ["--build"]:
+        return print(build_id(), "torch" if importlib.util.find_spec("torch") else "")
+    if sys.stdin.isatty():
+        sys.exit("`tfrank launch` starts this program. It has no use alone.")
+    if not (line := sys.stdin.buffer.readline().strip()):
+        return None
+    logging.getLogger("tensorfold").addHandler(logging.StreamHandler())
+    logging.getLogger("tensorfold").setLevel(logging.INFO)
+    leader = RankEnd(msgspec.json.decode(line, type=messages.Invitation))
+    lifeline = threading.Thread(target=_exit_with_the_leader, args=(leader,))
     lifeline.start()
-    link = LeaderLink(msgspec.json.decode(line, type=messages.Invitation))
     try:
-        serve(link)
+        serve(leader)
     except (TensorFoldError, OSError) as error:
-        link.send(messages.Failed(str(error)))
+        leader.send(messages.Failed(str(error), by_itself=not isinstance(error, TimeoutError | ConnectionError)))
     except Exception as error:
         traceback.print_exc()
-        link.send(messages.Failed(repr(error)))
-    lifeline.join()  # staying keeps the report ahead of the news of our exit
+        leader.send(messages.Failed(repr(error), by_itself=True))
+    return lifeline.join()  # staying keeps the report ahead of the news of our exit
 
 
 if __name__ == "__main__":

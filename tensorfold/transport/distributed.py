@@ -1,31 +1,36 @@
-"""Joins the ranks in torch.distributed's default group. Importing this imports torch."""
+"""Gathers through torch.distributed. Importing this imports torch."""
 
 import os
 import secrets
 import socket
 from datetime import timedelta
 
-import msgspec
+import torch
 import torch.distributed
 
-from tensorfold.transport.addresses import family_of, interface_of
+from tensorfold._kernels import CallbackExchange, Exchange
 from tensorfold.transport.meeting import Meeting
+from tensorfold.transport.nccl_settings import nccl_settings
+from tensorfold.transport.network import Network, family_of
 
 STORE_TIMEOUT = timedelta(seconds=50)
+SIZE_BYTES, FIRST_ROUND_BYTES = 8, 8 << 10
 
 
 def join(meeting: Meeting, library: str) -> None:
-    """`library` is nccl or gloo. The user's own settings for it win."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(meeting.address))
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface_of(meeting.address)}")
+    """Forms the default group on nccl or gloo. The user's own settings for either win."""
+    networks, address = meeting.share(meeting.network, Network), meeting.network.address
+    settings = {"GLOO_SOCKET_IFNAME": meeting.network.interface_name}
+    if library == "nccl":
+        settings |= nccl_settings(networks, meeting.rank, torch.cuda.nccl.version()[:3])
+    os.environ.update({name: value for name, value in settings.items() if name not in os.environ})
 
     # Left to itself, the store would listen on every interface.
-    with socket.create_server((meeting.address, 0), family=family_of(meeting.address)) as listener:
-        offer = msgspec.msgpack.encode([*listener.getsockname()[:2], secrets.token_hex(16)])
-        address, port, prefix = msgspec.msgpack.decode(meeting.share(offer)[0])
-        serves = meeting.rank == 0
+    with socket.create_server((address, 0), family=family_of(address)) as listener:
+        port, prefix = meeting.share((listener.getsockname()[1], secrets.token_hex(16)), tuple[int, str])[0]
+        listening_fd = listener.detach() if meeting.rank == 0 else None
         store = torch.distributed.TCPStore(
-            address, port, meeting.ranks, serves, STORE_TIMEOUT, master_listen_fd=listener.detach() if serves else None
+            networks[0].address, port, meeting.ranks, meeting.rank == 0, STORE_TIMEOUT, master_listen_fd=listening_fd
         )
     torch.distributed.init_process_group(
         library,
@@ -34,3 +39,33 @@ def join(meeting: Meeting, library: str) -> None:
         world_size=meeting.ranks,
         timeout=timedelta(seconds=meeting.timeout_s),
     )
+
+
+def connect(meeting: Meeting) -> Exchange:
+    """Over gloo, which needs equal pieces. So a first round carries the sizes, and all of a small piece."""
+    join(meeting, "gloo")
+    torch.set_num_threads(1)
+    region = meeting.private_region()
+    slot_bytes = (meeting.region_bytes - Exchange.region_bytes(0, 0)) // (2 * meeting.ranks)
+    slots = torch.frombuffer(region, dtype=torch.uint8)[Exchange.region_bytes(0, 0) :].view(-1, 2, slot_bytes)
+    first_bytes = min(FIRST_ROUND_BYTES, slot_bytes)
+
+    def gather(parity: int, size_bytes: int) -> None:
+        pieces = slots[:, parity]
+        firsts = _all_gather(
+            torch.cat([torch.tensor([size_bytes]).view(torch.uint8), pieces[meeting.rank, :first_bytes]])
+        )
+        pieces[:, :first_bytes] = firsts[:, SIZE_BYTES:]
+        if (longest := int(firsts.view(torch.int64)[:, 0].max())) > first_bytes:
+            pieces[:, first_bytes:longest] = _all_gather(pieces[meeting.rank, first_bytes:longest])
+
+    return CallbackExchange(meeting.setup(region), gather)
+
+
+def _all_gather(piece: torch.Tensor) -> torch.Tensor:
+    pieces = piece.new_empty((torch.distributed.get_world_size(), len(piece)))
+    try:
+        torch.distributed.all_gather_into_tensor(pieces.view(-1), piece)
+    except RuntimeError as error:
+        raise ConnectionError(f"gloo lost a rank: {str(error).splitlines()[0]}") from error
+    return pieces

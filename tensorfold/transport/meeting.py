@@ -1,15 +1,42 @@
 """What a rank needs to connect to the others."""
 
+import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tensorfold._kernels import Exchange, ExchangeSetup
+from tensorfold.transport.network import Network
+
+NoteT = TypeVar("NoteT")
 
 
 @dataclass(frozen=True)
 class Meeting:
     rank: int
     ranks: int
-    share: Callable[[bytes], list[bytes]]  # a slow all-gather through the leader, for addresses and keys
+    share_bytes: Callable[[bytes], list[bytes]]  # a slow, private all-gather through the leader
     piece_bytes: int  # the most that a rank puts into one gather
     timeout_s: float
     spin_us: int = 0  # how long a wait spins before it sleeps
-    address: str = "127.0.0.1"  # where the others can reach this rank
+    network: Network = field(default_factory=Network)
+
+    def share(self, note: Any, kind: type[NoteT]) -> list[NoteT]:
+        return [msgspec.msgpack.decode(each, type=kind) for each in self.share_bytes(msgspec.msgpack.encode(note))]
+
+    def wait_for_all(self) -> None:
+        self.share_bytes(b"")
+
+    @property
+    def region_bytes(self) -> int:
+        return Exchange.region_bytes(self.ranks, self.piece_bytes)
+
+    def private_region(self) -> mmap.mmap:
+        return mmap.mmap(-1, self.region_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+    def setup(self, region: mmap.mmap) -> ExchangeSetup:
+        as_bytes = np.frombuffer(region, np.uint8)
+        return ExchangeSetup(as_bytes, self.rank, self.ranks, self.piece_bytes, self.timeout_s, self.spin_us)

@@ -7,8 +7,6 @@ process ends, however that happens.
 import mmap
 import os
 
-import numpy as np
-
 from tensorfold._kernels import Exchange, ShmExchange
 from tensorfold.transport.meeting import Meeting
 
@@ -16,9 +14,9 @@ from tensorfold.transport.meeting import Meeting
 def connect(meeting: Meeting) -> Exchange:
     """Every rank offers a region, and all take the first rank's. Only the same user can open it."""
     with open(os.memfd_create("tensorfold-gathers"), "r+b") as own:
-        own.truncate(ShmExchange.region_bytes(meeting.ranks, meeting.piece_bytes))
-        path = meeting.share(f"/proc/{os.getpid()}/fd/{own.fileno()}".encode())[0]
+        own.truncate(meeting.region_bytes)
+        path = meeting.share(f"/proc/{os.getpid()}/fd/{own.fileno()}", str)[0]
         with open(path, "r+b") as first:
-            region = np.frombuffer(mmap.mmap(first.fileno(), 0), np.uint8)
-        meeting.share(b"")  # the path lasts only while its owner stays here
-    return ShmExchange(region, meeting.rank, meeting.ranks, meeting.piece_bytes, meeting.timeout_s, meeting.spin_us)
+            region = mmap.mmap(first.fileno(), 0)
+        meeting.wait_for_all()  # the path lasts only while its owner stays here
+    return ShmExchange(meeting.setup(region))

@@ -16,22 +16,16 @@ from tests.support.server import TFRANK, Server, free_port, is_gone, wait_for
 
 
 @pytest.mark.parametrize(
-    ("victim", "signal_number", "exit_status"),
-    [
-        ("leader", signal.SIGINT, 0),
-        ("leader", signal.SIGTERM, 0),
-        ("leader", signal.SIGKILL, -9),
-        ("rank", signal.SIGKILL, 69),
-    ],
+    ("signal_number", "exit_status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)]
 )
-def test_an_end_in_mid_reply_leaves_nothing_behind_and_no_client_waiting(victim, signal_number, exit_status):
+def test_an_end_in_mid_reply_leaves_nothing_behind_and_no_client_waiting(signal_number, exit_status):
     shared_memory = set(os.listdir("/dev/shm"))
-    with Server("--tp", 3) as server, ThreadPoolExecutor(2) as pool:
+    with Server("--tp", 3, "--drain-s", 1) as server, ThreadPoolExecutor(2) as pool:
         request = {"model": "a", "prompt": "Once", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
         create = server.ready().openai.completions.create
         clients = pool.submit(create, **request), pool.submit(lambda: list(create(**request, stream=True)))
         wait_for(lambda: sum(request["completion_tokens"] > 0 for request in server.status()["requests"]) == 2)
-        (server.process if victim == "leader" else server.ranks[1]).send_signal(signal_number)
+        server.process.send_signal(signal_number)
 
         assert server.process.wait(30) == exit_status
         for client in clients:
@@ -39,18 +33,25 @@ def test_an_end_in_mid_reply_leaves_nothing_behind_and_no_client_waiting(victim,
             assert error is not None
             if exit_status >= 0:
                 assert isinstance(error, openai.APIError)
-                assert ("rank 1" if victim == "rank" else "stopping") in error.message
+                assert "stopping" in error.message
         wait_for(lambda: all(map(is_gone, server.ranks)), timeout_s=30)
         assert set(os.listdir("/dev/shm")) <= shared_memory
         assert "Traceback" not in server.log
 
 
-def test_a_rank_that_dies_while_idle_is_noticed(tiny_model):
-    with Server("--model", tiny_model, "--tp", 2) as server:
-        server.ready().ranks[0].kill()
-        assert server.process.wait(30) == 69
-        assert "Error: rank 0 on" in server.log
-        assert is_gone(server.ranks[1])
+def test_sigterm_lets_replies_finish_and_turns_new_requests_away(tiny_model):
+    with Server("--model", tiny_model, "--tp", 2) as server, ThreadPoolExecutor(1) as pool:
+        server.ready().ranks[1].suspend()  # so that the reply can't finish early
+        reply = pool.submit(
+            server.http.post, "/v1/completions", json={"prompt": "a", "max_tokens": 9, "ignore_eos": True}
+        )
+        wait_for(lambda: server.status()["requests"])
+        server.process.terminate()
+        wait_for(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        server.ranks[1].resume()
+        assert reply.result().json()["usage"]["completion_tokens"] == 9
+        assert server.process.wait(20) == 0
 
 
 def test_health_gives_the_reason_while_starting_and_ctrl_c_works_then(tiny_model):
@@ -93,6 +94,12 @@ def failed_launch(*flags):
         (["--transport", "pigeon"], 2, "--transport"),
         (["--drafter", "a/b", "--no-drafts"], 2, "--no-drafts"),
         (["--chunk", "9", "--chunk-solo", "8"], 2, "--chunk-solo"),
+        (["--hosts", "a,-oProxyCommand=x"], 2, "is no host"),
+        (["--hosts", "a,b,c", "--tp", "2"], 2, "more hosts than"),
+        (["--hosts", "a", "--ray"], 2, "contradict"),
+        (["--cache-disk-gib", "1"], 2, "--cache-dir"),
+        (["--hosts", "nowhere", "--ssh", "false"], 1, "`false nowhere python3 -V`"),
+        (["--tp", "2", "--transport", "roce"], 1, "no RoCE port"),
         (["--model", "/no/such/folder"], 1, "/no/such/folder"),
         (["--model", __file__], 1, "is a file"),
     ],

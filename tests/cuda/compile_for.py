@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from tensorfold.backends.cuda.backend import CudaBackend
 from tensorfold.backends.cuda.gpu import Gpu
+from tensorfold.backends.cuda.kernels import sampling, staging
 from tensorfold.backends.cuda.memory import DTYPES
 from tensorfold.backends.interface import Batch, Draw, QueryHeads
 from tensorfold.backends.sampling import Sampling
@@ -80,14 +81,20 @@ def launch_everything(gpu, dtype):
 
 
 def launch_sampling(backend, logits):
-    from tensorfold.backends.cuda.kernels import sampling
-
     values, ones = logits.values, torch.ones(48)
     sampling.order_keys(values)
     sampling.weigh(values, ones, ones)
     sampling.race(values, 0, ones.double(), ones.long(), ones.long())
     draw = Draw(Sampling(1.0, presence_penalty=1.0), np.zeros(1, np.int32))
     backend.sample(logits, (0, HIDDEN // 2, HIDDEN), HIDDEN, [draw])
+
+
+def launch_staging():
+    class OnGpu(torch.Tensor):
+        is_cuda = True  # so that the fences are compiled
+
+    slots, counts = torch.zeros(2, 2, HIDDEN, dtype=torch.int16), torch.zeros(staging.BELL_FIELDS, dtype=torch.int64)
+    staging.all_gather(slots[0, 0].as_subclass(OnGpu), slots[1], 0, slots, counts, counts)
 
 
 def main(capability, shared_bytes):
@@ -106,6 +113,7 @@ def main(capability, shared_bytes):
     for dtype in HEADS:
         backend, logits = launch_everything(gpu, dtype)
     launch_sampling(backend, logits)
+    launch_staging()
     for kernel in compiled.values():
         ptx = kernel.asm["ptx"]
         facts = {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "cubin_bytes": len(kernel.asm["cubin"])}

@@ -8,6 +8,7 @@
 
 #include "ops.h"
 #include "sampling.h"
+#include "transport/shm.h"
 
 using namespace tensorfold;
 
@@ -62,7 +63,7 @@ class Trial {
     void sampling() {
         constexpr int kDraws = 48, kTokens = 1001;
         std::vector<Counter> region(ShmExchange::region_bytes(1, 1 << 20) / sizeof(Counter));
-        ShmExchange exchange(reinterpret_cast<std::byte*>(region.data()), 0, 1, 1 << 20, 1);
+        ShmExchange exchange({reinterpret_cast<std::byte*>(region.data()), 0, 1, 1 << 20, 1});
         const int32_t history[] = {5, 900, 5, 77};
         std::vector<SamplingRule> rules(kDraws);
         std::vector<Draw> draws;

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from tensorfold.backends.sampling import Pick, Sampling
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.costs import StepCosts
+from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.drafts.copies import Copies
 from tensorfold.lanes.drafts.model import DraftModel
 from tensorfold.lanes.fill import FillRules
@@ -56,18 +57,24 @@ def solo_run(prompt, max_length, seed, end_tokens):
     return tokens, scores
 
 
+class RanksLost(Exception):
+    pass
+
+
 class FakeRanks:
-    def __init__(self, capacity, pages, rng=None, restore_failure_rate=0.0, drafter_error_rate=0.2):
+    def __init__(self, capacity, pages, rng=None, disk_fault_rate=0.0, drafter_error_rate=0.2):
         self.now_s = 0.0
         self.seconds = {TARGET: lambda rows: 0.03 + 0.002 * rows, DRAFTER: lambda rows: 0.005 + 0.0003 * rows}
         self.before_step = lambda model, parts: None
-        self.steps = self.early_steps = self.failed_restores = 0
+        self.steps, self.seen, self.disk, self.loss_rate = 0, Counter(), {}, 0.0
         self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
         self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
-        self.restore_failure_rate, self.drafter_error_rate = restore_failure_rate, drafter_error_rate
+        self.disk_fault_rate, self.drafter_error_rate = disk_fault_rate, drafter_error_rate
         self._contents, self._lanes, self._last_drawn, self._outcomes = {}, {}, {}, deque()
 
     def finish_step(self):
+        if self._rng.random() < self.loss_rate:
+            raise RanksLost
         seconds, outcome = self._outcomes.popleft()
         self.now_s += seconds
         return outcome
@@ -76,16 +83,28 @@ class FakeRanks:
         self.before_step(model, parts)
         self._rules.accept(Step(0, self.steps, "", model, parts))
         self.steps += 1
-        self.early_steps += bool(self._outcomes)
-        picks, unrestored = [], []
-        for part in parts:
-            picks += self._run_part(model, part)
-            if model == TARGET and part.opening and part.position and self._rng.random() < self.restore_failure_rate:
-                unrestored.append(part.lane)
-                self.failed_restores += 1
-                picks[len(picks) - part.picks :] = [Pick(1)] * part.picks
+        self.seen["early steps"] += bool(self._outcomes)
+        picks = [pick for part in parts for pick in self._run_part(model, part)]
         seconds = self.seconds[model](sum(len(part.tokens) for part in parts))
-        self._outcomes.append((seconds, Outcome(picks, unrestored)))
+        self._outcomes.append((seconds, Outcome(picks)))
+
+    def run_disk_work(self, work):
+        assert not self._outcomes, "disk work began during a step"
+        self._rules.accept_disk_work(work)
+        for name in work.deletions:
+            self.disk.pop(name, None)
+        for name, page in work.saves:
+            if self._rng.random() >= self.disk_fault_rate:  # or else the disk is full
+                self.disk[name] = [self._contents[TARGET, page, row] for row in range(self._page_rows)]
+        for restored, (name, page) in enumerate(work.restores):
+            fails = name not in self.disk or self._rng.random() < self.disk_fault_rate
+            # Another rank may have got further than the one that failed.
+            rows = [(-1, -1)] * self._page_rows if fails else self.disk[name]
+            self._contents.update({(TARGET, page, row): content for row, content in enumerate(rows)})
+            self.seen["failed restores" if fails else "restores"] += 1
+            if fails:
+                return restored
+        return len(work.restores)
 
     def _run_part(self, model, part):
         if part.opening:
@@ -149,15 +168,37 @@ class Simulation:
             rng.choice([1, 2, 3, 4, 6, 12]), chunk_rows, chunk_rows * rng.randint(1, 2), rng.choice([1, 2, 4]), 48
         )
         self.lane_pages = int(self.capacity.pages_for(self.capacity.window) * rng.choice([1, 1, 1.3, 2, 6]))
-        self.pool = PagePool(self.lane_pages, rng.choice([None, 0, 0, 5, 100]))
-        self.ranks = FakeRanks(self.capacity, self.pool.total, rng, rng.choice([0, 0.3]), rng.choice([0, 0.3, 1]))
-        self.ranks.before_step = self.check_fill_order
-        sources = [name for name in ("copies", "model") if rng.random() < 0.6]
-        self.scheduler = make_scheduler(self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources)
-        self.lanes = self.scheduler.lanes
+        self.cache_pages = rng.choice([None, 0, 0, 5, 100])
+        self.disk, self.disk_pages = {}, None if self.cache_pages is None else rng.choice([None, 3, 20, 1000])
+        self.losses_to_come = rng.choice([0, 0, 3])
         self.requests = {}
         self.seen = Counter()
         self.yields = 0
+        self.form()
+
+    def form(self):
+        """New ranks, which have only the disk from the last."""
+        rng, found = self.rng, [(name, 1, True) for name in self.disk]
+        index = self.disk_pages and DiskIndex("", self.disk_pages, 1, found)
+        self.pool = PagePool(self.lane_pages, self.cache_pages, index)
+        self.ranks = FakeRanks(self.capacity, self.pool.total, rng, rng.choice([0, 0.1]), rng.choice([0, 0.3, 1]))
+        self.ranks.before_step, self.ranks.seen, self.ranks.disk = self.check_fill_order, self.seen, self.disk
+        self.ranks.loss_rate = 0.03 if self.losses_to_come else 0
+        sources = [name for name in ("copies", "model") if rng.random() < 0.6]
+        self.scheduler = make_scheduler(self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources)
+        self.lanes = self.scheduler.lanes
+
+    def run_round(self):
+        try:
+            self.scheduler.run_round(self.absorb)
+        except RanksLost:
+            old, self.losses_to_come = self.lanes, self.losses_to_come - 1
+            for job in old.running:
+                job.strikes += self.rng.choice([0, 1])
+                self.requests[job].passed_over = 0
+            self.form()
+            self.lanes.take_over(old)
+            self.seen["lost ranks"] += 1
 
     def run(self):
         rng = self.rng
@@ -169,8 +210,7 @@ class Simulation:
             if (jobs := self.lanes.running + self.lanes.waiting) and rng.random() < cancel_rate:
                 self.cancel(rng.choice(jobs))
             if self.scheduler.has_work:
-                for progress in self.scheduler.run_round():
-                    self.absorb(progress)
+                self.run_round()
             self.check_pages()
             if not (to_come or self.scheduler.has_work):
                 break
@@ -180,8 +220,7 @@ class Simulation:
                 yields=job.yields, cached=job.cached_tokens, accepted=job.accepted, overtaken=job.overtaken
             )
             self.seen.update(rejected=job.drafted - job.accepted)
-        self.seen["failed restores"] = self.ranks.failed_restores
-        self.seen["early steps"] = self.ranks.early_steps
+            self.seen["suspects"] += job.is_suspect
         return self.seen
 
     def arrive(self):
@@ -223,6 +262,8 @@ class Simulation:
         pool, holders = self.pool, Counter(page for job in self.lanes.running for page in job.pages)
         assert pool.live == len(holders) <= self.lane_pages, "pages are not conserved"
         assert pool.live + pool.cached + pool.free == pool.total, "pages are not conserved"
+        assert len(self.disk) <= (self.disk_pages or 0), "the disk is over its quota"
+        assert len(self.lanes.running) == 1 or not any(job.is_suspect for job in self.lanes.running)
         assert not any(job.pages for job in self.lanes.waiting)
         assert all(job.overtaken <= 8 for job in self.lanes.waiting), "a request was overtaken for too long"
         for job in self.lanes.running:
@@ -237,7 +278,8 @@ class Simulation:
         by_lane = {job.lane: job for job in self.lanes.running}
         served = [by_lane[part.lane] for part in parts if part.drawn_rows < len(part.tokens)]
         following = [job for job in by_lane.values() if len(job.pages) < job.shared_pages]
-        passed = [job for job in by_lane.values() if not job.decoding and job not in served + following]
+        restoring = list(filter(self.scheduler._disk.is_restoring, by_lane.values()))
+        passed = [job for job in by_lane.values() if not job.decoding and job not in served + following + restoring]
         self.seen["follows"] += len(following)
         yields = sum(job.yields for job in self.requests)
         intact, self.yields = yields == self.yields, yields  # a yield may have taken the chosen prompt out of the step

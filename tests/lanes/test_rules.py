@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.drafts.depth import Odds
 from tensorfold.lanes.pages import PagePool
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
@@ -14,9 +15,11 @@ PAGE_ROWS, CHUNK_ROWS = 4, 16
 
 
 class Rig:
-    def __init__(self, lanes=4, pages=1000, cache_pages=0, drafter_error_rate=0.2, seconds=None, **scheduling):
+    def __init__(
+        self, lanes=4, pages=1000, cache_pages=0, drafter_error_rate=0.2, seconds=None, disk=None, **scheduling
+    ):
         capacity = Capacity(lanes, CHUNK_ROWS, 2 * CHUNK_ROWS, PAGE_ROWS, window=1000)
-        self.pool = PagePool(pages, cache_pages)
+        self.pool = PagePool(pages, cache_pages, disk)
         self.ranks = FakeRanks(capacity, self.pool.total, drafter_error_rate=drafter_error_rate)
         self.ranks.seconds |= seconds or {}
         self.scheduler = make_scheduler(capacity, self.pool, self.ranks, **scheduling)
@@ -58,15 +61,17 @@ def test_a_cached_turn_goes_alone_ahead_of_a_shorter_cold_prompt():
     assert rig.steps[-3:] == [{cold: 32}, {turn: 6}, {cold: 32}]
 
 
-def test_a_failed_restore_forfeits_the_credit():
-    rig = Rig()
+@pytest.mark.parametrize(("fault_rate", "cached_tokens"), [(0, 396), (1, 0)])
+def test_pages_on_disk_count_as_done_unless_their_restore_fails(fault_rate, cached_tokens):
+    rig = Rig(pages=120, disk=DiskIndex("", 1000, 1))
     history = rig.add(400)
     rig.run()
-    rig.ranks.restore_failure_rate = 1
-    turn, cold = rig.add(history.tokens), rig.add(64)
-    rig.run(4)
-    assert rig.steps[-3:] == [{cold: 32}, {cold: 32}, {turn: 32}]
-    assert turn.cached_tokens == 0
+    rig.add(479)  # evicts it
+    rig.run()
+    rig.ranks.disk_fault_rate = fault_rate
+    turn, cold = rig.add(history.tokens[:400]), rig.add(64)
+    rig.run(1)
+    assert (turn.cached_tokens, rig.steps[-1]) == (cached_tokens, {cold: 32} if fault_rate else {turn: 4})
 
 
 def test_background_waits_but_gets_every_ninth_step():

@@ -1,17 +1,19 @@
 import contextlib
 import logging
-import os
 import shutil
 import signal
 
 import pytest
 
 from tensorfold import Engine, StartError
+from tensorfold.engine.launching import open_launcher
+from tensorfold.engine.settings import Settings
 from tensorfold.models.config import read_spec
-from tensorfold.models.spec import ModelFiles
+from tensorfold.models.digest import describe_model
 from tensorfold.ranks import group as group_module
 from tensorfold.ranks.fingerprint import Fingerprint
-from tensorfold.ranks.group import RankGroup, RankLost
+from tensorfold.ranks.group import RankGroup
+from tensorfold.ranks.member import RankLost
 from tensorfold.ranks.step import Capacity, Part
 
 CAPACITY = Capacity(lanes=1, chunk_rows=4, solo_rows=8, page_rows=16, window=64)
@@ -19,15 +21,14 @@ CAPACITY = Capacity(lanes=1, chunk_rows=4, solo_rows=8, page_rows=16, window=64)
 
 @pytest.fixture
 def group():
-    with contextlib.closing(RankGroup(2)) as group:
+    with contextlib.closing(RankGroup(open_launcher(Settings(tp=2), print), [0, 1])) as group:
         yield group
 
 
 def join(group, folder):
-    group.survey("cpu", threads=1)
-    group.join(
-        [ModelFiles(str(folder), read_spec(folder))], (1.0, 1.0), CAPACITY, pages=4, known_tokens=400, transport="shm"
-    )
+    group.survey("cpu", 1, print)
+    group.choose_transport("auto")
+    group.join([describe_model(folder, read_spec(folder))], (1.0, 1.0), CAPACITY, pages=4, known_tokens=400)
 
 
 def test_ranks_that_see_other_weights_are_refused_before_they_load(tiny_model, tmp_path, monkeypatch, caplog):
@@ -47,8 +48,8 @@ def test_ranks_that_see_other_weights_are_refused_before_they_load(tiny_model, t
 
 
 def test_a_rank_that_never_joins_is_named(group, tiny_model, monkeypatch):
-    os.kill(group.members[1].process.pid, signal.SIGSTOP)
-    monkeypatch.setattr(group_module, "SILENCE_TIMEOUT_S", 3)
+    group.members[1].process._process.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(group_module, "JOIN_SILENCE_S", 3)
     with pytest.raises(RankLost, match=r"rank 1 on \S+ made no progress"):
         join(group, tiny_model)
 

@@ -72,6 +72,23 @@ class Cpu(Target):
         return CpuBackend(exchanges(1)[0], "scalar", 1)
 
 
+class WaitingWire:
+    """For ranks that are threads. They share a stream, so one's waiting kernel would block the others'."""
+
+    def __init__(self, exchange):
+        self._exchange, self.rank, self.ranks = exchange, exchange.rank, exchange.ranks
+        self.fits_in_graphs = exchange.ranks == 1
+
+    def all_gather(self, piece, pieces):
+        self._exchange.start(piece.cpu().numpy().tobytes())
+        self._exchange.wait()
+        arrived = bytearray().join(self._exchange.piece(rank, len(piece)) for rank in range(self.ranks))
+        pieces.copy_(torch.frombuffer(arrived, dtype=torch.uint8))
+
+    def check(self):
+        pass
+
+
 class Cuda(Target):
     exp_error, trig_error = 2e-5, 5e-7  # exp goes by way of a float32 product and exp2
 
@@ -96,9 +113,8 @@ class Cuda(Target):
 
     def ranks(self, count, threads=1):
         from tensorfold.backends.cuda.backend import CudaBackend
-        from tensorfold.backends.cuda.wires import HostWire
 
-        return [CudaBackend(self.gpu, HostWire(exchange), [self.dtype]) for exchange in exchanges(count)]
+        return [CudaBackend(self.gpu, WaitingWire(exchange), [self.dtype]) for exchange in exchanges(count)]
 
 
 CPU_TARGETS = [pytest.param(Cpu(path), id=path) for path in _kernels.supported_paths()]

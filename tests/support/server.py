@@ -54,8 +54,12 @@ class Server(contextlib.AbstractContextManager):
         headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key or "none", max_retries=0)
-        self.ranks = [psutil.Process(rank["pid"]) for rank in self.status()["ranks"]]
+        self.note_ranks()
         return self
+
+    def note_ranks(self):
+        self.ranks = [psutil.Process(rank["pid"]) for rank in self.status()["ranks"]]
+        return self.ranks
 
     def status(self):
         return self.http.get("/status").json()

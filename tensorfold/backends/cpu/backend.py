@@ -30,8 +30,8 @@ def vector_path() -> str:
 
 
 def describe() -> Device:
-    # Every vector path gives the same bits, so hosts may differ in theirs.
-    return Device("cpu", vector_path(), "any", _kernels.COMPILER, memory.describe())
+    # Every vector path and compiler gives the same bits, so hosts may differ in theirs.
+    return Device("cpu", vector_path(), "any", "any", memory.describe())
 
 
 def _matrix_form(stack: Sequence[StoredRows]) -> tuple[_kernels.WeightType, int, int]:
@@ -114,6 +114,12 @@ class CpuBackend:
     def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> NDArray[np.uint16]:
         storage = memory.map_zeros(pages * self.page_bytes(kv_heads, head_dim), huge_pages=False)
         return storage.view(np.uint16).reshape(pages, kv_heads, _kernels.head_page_elements(head_dim))
+
+    def read_pages(self, pages: NDArray[np.uint16], numbers: Sequence[int]) -> NDArray[np.uint8]:
+        return pages[list(numbers)].view(np.uint8)
+
+    def write_pages(self, pages: NDArray[np.uint16], numbers: Sequence[int], content: NDArray[np.uint8]) -> None:
+        pages.view(np.uint8)[list(numbers)] = content
 
     def record(self, forward: Callable[[], CpuRows], max_rows: int) -> Pass:
         program = self._program = _kernels.Program(self._cpu, max_rows)

@@ -1,11 +1,12 @@
 """The backend interface over the Triton kernels."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import attention, product, rowwise
@@ -47,6 +48,7 @@ class CudaBackend:
         self._gather_for = functools.cache(lambda bounds: Gather(gpu, wire, bounds))
         self._sampling = GpuSampling(gpu, wire)
         self._pending_picks: list[PendingPicks] = []
+        self._milestones: deque[torch.cuda.Event] = deque()
 
     @property
     def weight_bytes(self) -> int:
@@ -64,9 +66,15 @@ class CudaBackend:
     def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> torch.Tensor:
         return self._memory.allocate_pages(pages, kv_heads, head_dim)
 
+    def read_pages(self, pages: torch.Tensor, numbers: Sequence[int]) -> NDArray[np.uint8]:
+        return np.asarray(pages.flatten(2).view(torch.uint8)[list(numbers)].cpu())
+
+    def write_pages(self, pages: torch.Tensor, numbers: Sequence[int], content: NDArray[np.uint8]) -> None:
+        pages.flatten(2).view(torch.uint8)[list(numbers)] = self._gpu.upload(content)
+
     def record(self, forward: Callable[[], GpuRows], max_rows: int) -> Pass:
         graphs = self._gpu.is_real and self._wire.fits_in_graphs
-        recording = self._recording = Recording(self._gpu, max_rows, self._still_working, graphs=graphs)
+        recording = self._recording = Recording(self._gpu, max_rows, self._note_launches, graphs=graphs)
         self._spares, self._places, self._unadded = defaultdict(list), {}, None
         try:
             output = forward()
@@ -169,9 +177,18 @@ class CudaBackend:
         self._pending_picks.append(self._sampling.start(logits.values[: len(draws)], token_bounds, known_tokens, draws))
 
     def finish_step(self) -> list[Pick]:
+        while self._milestones:  # so that a slow step isn't taken for a stuck one
+            self._milestones.popleft().synchronize()
+            self._still_working()
         self._gpu.wait()
+        self._wire.check()
         pending, self._pending_picks = self._pending_picks, []
         return [pick for read in pending for pick in read()]
+
+    def _note_launches(self) -> None:
+        self._still_working()
+        if self._gpu.is_real:
+            self._milestones.append(torch.cuda.current_stream().record_event())
 
     def _append(self, launcher: Callable[..., None], *arguments: object) -> None:
         self._recording.operations.append(lambda rows: launcher(rows, *arguments))

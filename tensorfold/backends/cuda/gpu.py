@@ -16,6 +16,7 @@ from tensorfold.backends.device import GPU_RESERVED_SHARE, Device, Memory, machi
 from tensorfold.errors import StartError
 
 OLDEST_CAPABILITY = 8, 0
+HOST_MAPPED = 2  # cudaHostRegisterMapped
 DISCRETE_RESERVE_BYTES = 2 << 30  # step buffers, graphs and NCCL
 UNIFIED_RESERVE_BYTES = 9 << 30  # those, and the host itself, which resets if memory runs out
 
@@ -78,6 +79,13 @@ class Gpu:
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Host memory for a copy that doesn't wait. torch reuses it only once that copy is done."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.is_real)
+
+    def map_host_memory(self, memory: NDArray[np.uint8]) -> torch.Tensor:
+        """Lets kernels read and write it in place, for as long as the process lives."""
+        mapped = torch.from_numpy(memory)
+        if self.is_real:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(mapped.data_ptr(), mapped.nbytes, HOST_MAPPED))
+        return mapped
 
     def upload(self, values: NDArray[np.generic]) -> torch.Tensor:
         source = torch.from_numpy(values)

@@ -8,6 +8,7 @@ from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.interface import Indices
 
 MAX_GRAPH_ROWS = 128
+OPERATIONS_A_REPORT = 8
 INPUTS_PER_ROW = 16  # room for all the indices of a step, so that they cross in one copy
 ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is aligned otherwise
 
@@ -15,10 +16,10 @@ ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is a
 class Recording:
     """Up to MAX_GRAPH_ROWS, a step is padded to a power of two. Padding rows store no key and nobody reads them."""
 
-    def __init__(self, gpu: Gpu, max_rows: int, still_working: Callable[[], None], *, graphs: bool) -> None:
+    def __init__(self, gpu: Gpu, max_rows: int, on_progress: Callable[[], None], *, graphs: bool) -> None:
         self.max_rows = max_rows
         self.operations: list[Callable[[int], None]] = []  # each takes the row count
-        self._gpu, self._still_working = gpu, still_working
+        self._gpu, self._on_progress = gpu, on_progress
         self._graphs: dict[int, torch.cuda.CUDAGraph] | None = {} if graphs else None
         self._inputs = torch.zeros(INPUTS_PER_ROW * (max_rows + ALIGNMENT), dtype=torch.int32, device=gpu.place)
         self._inputs_used = 0
@@ -50,10 +51,12 @@ class Recording:
         if self._graphs is not None:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
-                self._launch(rows)
+                for operation in self.operations:
+                    operation(rows)
             self._graphs[rows] = graph
 
     def _launch(self, rows: int) -> None:
-        for operation in self.operations:
+        for count, operation in enumerate(self.operations):
             operation(rows)
-            self._still_working()
+            if count % OPERATIONS_A_REPORT == 0:
+                self._on_progress()

@@ -5,8 +5,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from tensorfold._kernels import Exchange
+from tensorfold._kernels import Exchange, Proxy
 from tensorfold.backends.cuda.gpu import Gpu
+from tensorfold.backends.cuda.kernels import staging
 from tensorfold.backends.cuda.kernels.rowwise import join_pieces
 from tensorfold.backends.interface import Bounds
 
@@ -19,6 +20,9 @@ class Wire(Protocol):
     def all_gather(self, piece: torch.Tensor, pieces: torch.Tensor) -> None:
         """Both are flat bytes, and every rank's piece has the same size."""
 
+    def check(self) -> None:
+        """Raises if a gather has failed. The GPU can't, and goes on with whatever its buffers hold."""
+
 
 class DistributedWire:
     """Through torch.distributed's default group."""
@@ -30,19 +34,31 @@ class DistributedWire:
     def all_gather(self, piece: torch.Tensor, pieces: torch.Tensor) -> None:
         torch.distributed.all_gather_into_tensor(pieces, piece)
 
+    def check(self) -> None:
+        pass  # it raises, or hangs until the leader ends the rank
 
-class HostWire:
-    """Through host memory, with a wait at each gather. It is slow, but it lets ranks share a GPU."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self.rank, self.ranks = exchange, exchange.rank, exchange.ranks
-        self.fits_in_graphs = exchange.ranks == 1  # a lone rank never gathers
+class StagedWire:
+    """Through an exchange's region in host memory, which the GPU reads and writes in place."""
+
+    fits_in_graphs = True
+
+    def __init__(self, gpu: Gpu, exchange: Exchange) -> None:
+        self.rank, self.ranks = exchange.rank, exchange.ranks
+        self._proxy: Proxy | None = None
+        if self.ranks > 1:
+            self._slots = gpu.map_host_memory(exchange.slots).view(torch.int16)
+            self._bell = gpu.staging((staging.BELL_FIELDS,), torch.int64).zero_()
+            self._gathers = torch.zeros(1, dtype=torch.int64, device=gpu.place)
+            self._proxy = Proxy(exchange, self._bell.numpy())
 
     def all_gather(self, piece: torch.Tensor, pieces: torch.Tensor) -> None:
-        self._exchange.start(piece.cpu().numpy().tobytes())
-        self._exchange.wait()
-        arrived = bytearray().join(self._exchange.piece(rank, len(piece)) for rank in range(self.ranks))
-        pieces.copy_(torch.frombuffer(arrived, dtype=torch.uint8))
+        piece, pieces = piece.view(torch.int16), pieces.view(torch.int16)
+        staging.all_gather(piece, pieces, self.rank, self._slots, self._bell, self._gathers)
+
+    def check(self) -> None:
+        if self._proxy is not None:
+            self._proxy.check()
 
 
 class Gather:

@@ -53,27 +53,50 @@ class DepthRule:
         self._balances_s = dict.fromkeys(sources, OPENING_BALANCE_ROUNDS * costs.seconds(1))
         self._streams, self._plain_s = 0, 0.0  # of the round last chosen
 
-    def earn(self, streams: int) -> None:
-        """Pays each source its allowance for a round."""
-        self._streams, self._plain_s = streams, self._costs.seconds(streams)
-        for source, balance_s in self._balances_s.items():
-            self._balances_s[source] = min(balance_s + ALLOWANCE * self._plain_s, MAX_BALANCE_ROUNDS * self._plain_s)
-
     def choose(self, streams: list[Job]) -> dict[Job, Order]:
-        self.earn(len(streams))
-        bids = {job: offers for job in streams if job.drafts and (offers := self._bids(job))}
-        orders, draft_s = self._share_rows(
-            {job: max(offers, key=self._rate_alone) if offers[1:] else offers[0] for job, offers in bids.items()}
-        )
+        bids, orders, draft_s = self._weigh(streams)
+        self._pass_round(bids)
         for job, (source, depth) in orders.items():
             self._balances_s[source] -= source.start_cost_s(job) + depth * draft_s
             odds = self._odds[job][source]
             odds.plain_rounds, odds.probe_after_rounds = 0, FIRST_PROBE_ROUNDS
         for job, offers in bids.items():
             for bid in offers:
-                if job not in orders and self._probes(job, bid):
+                if (
+                    job not in orders
+                    and bid.odds.plain_rounds > bid.odds.probe_after_rounds
+                    and self._can_probe(job, bid)
+                ):
+                    self._balances_s[bid.source] -= self._probe_cost_s(job, bid)
+                    bid.odds.plain_rounds = 0
+                    bid.odds.probe_after_rounds = min(LAST_PROBE_ROUNDS, 2 * bid.odds.probe_after_rounds)
                     orders[job] = Order(bid.source, 1)
         return orders
+
+    def sits_out(self, streams: list[Job]) -> bool:
+        """Stands in for `choose`, but only if that would give no drafts."""
+        bids, orders, _ = self._weigh(streams)
+        if orders or any(
+            bid.odds.plain_rounds >= bid.odds.probe_after_rounds and self._can_probe(job, bid)
+            for job, offers in bids.items()
+            for bid in offers
+        ):
+            return False
+        self._pass_round(bids)
+        return True
+
+    def _weigh(self, streams: list[Job]) -> tuple[dict[Job, list[_Bid]], dict[Job, Order], float]:
+        self._streams, self._plain_s = len(streams), self._costs.seconds(len(streams))
+        bids = {job: offers for job in streams if job.drafts and (offers := self._bids(job))}
+        best = {job: max(offers, key=self._rate_alone) if offers[1:] else offers[0] for job, offers in bids.items()}
+        return bids, *self._share_rows(best)
+
+    def _pass_round(self, bids: dict[Job, list[_Bid]]) -> None:
+        for source, balance_s in self._balances_s.items():
+            self._balances_s[source] = min(balance_s + ALLOWANCE * self._plain_s, MAX_BALANCE_ROUNDS * self._plain_s)
+        for offers in bids.values():
+            for bid in offers:
+                bid.odds.plain_rounds += 1
 
     def learn(self, job: Job, source: DraftSource, drafted: int, accepted: int) -> None:
         self._odds[job][source].learn(drafted, accepted)
@@ -118,16 +141,10 @@ class DepthRule:
         orders = {job: Order(bids[job].source, depth) for _, depth, job in rows[:best_count]}
         return orders, (best_s - self._plain_s) / max(1, best_count)
 
-    def _probes(self, job: Job, bid: _Bid) -> bool:
+    def _can_probe(self, job: Job, bid: _Bid) -> bool:
         """While plain decoding wins, one draft now and then shows whether it still should."""
-        source, odds = bid.source, bid.odds
-        odds.plain_rounds += 1
-        if odds.plain_rounds <= odds.probe_after_rounds:
-            return False
+        return self._probe_cost_s(job, bid) <= self._balances_s[bid.source]
+
+    def _probe_cost_s(self, job: Job, bid: _Bid) -> float:
         verify_s = self._costs.seconds(self._streams + 1) - self._plain_s
-        cost_s = source.start_cost_s(job) + source.depth_cost_s(1) + verify_s
-        if cost_s > self._balances_s[source]:
-            return False
-        self._balances_s[source] -= cost_s
-        odds.plain_rounds, odds.probe_after_rounds = 0, min(LAST_PROBE_ROUNDS, 2 * odds.probe_after_rounds)
-        return True
+        return bid.source.start_cost_s(job) + bid.source.depth_cost_s(1) + verify_s

@@ -1,0 +1,123 @@
+// The transports' part of tensorfold._kernels.
+#include "bindings.h"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "transport/proxy.h"
+#include "transport/roce.h"
+#include "transport/shm.h"
+#include "transport/tcp.h"
+
+namespace tensorfold {
+namespace {
+
+// For transports that Python drives. `gather` takes the gather's parity and this rank's bytes.
+class CallbackExchange final : public Exchange {
+   public:
+    CallbackExchange(const ExchangeSetup& setup, std::function<void(int, size_t)> gather)
+        : Exchange(setup), gather_(std::move(gather)) {}
+
+    void wait() override { gather_(started_ % 2, bytes_); }
+
+   private:
+    void send(size_t bytes) override { bytes_ = bytes; }
+
+    std::function<void(int, size_t)> gather_;
+    size_t bytes_ = 0;
+};
+
+void bind_base(nb::module_& module) {
+    nb::exception<ExchangeTimeout>(module, "ExchangeTimeout", PyExc_TimeoutError);
+    nb::exception<ExchangeBroken>(module, "ExchangeBroken", PyExc_ConnectionError);
+    nb::class_<ExchangeSetup>(module, "ExchangeSetup")
+        .def(
+            "__init__",
+            [](ExchangeSetup* self, Bytes region, int rank, int ranks, size_t piece_bytes, double timeout_s,
+               int spin_us) {
+                require(rank >= 0 && rank < ranks && ranks <= Exchange::kMaxRanks, "no such rank");
+                require(region.size() >= Exchange::region_bytes(ranks, piece_bytes), "the region is too small");
+                new (self) ExchangeSetup{bytes_of(region), rank, ranks, piece_bytes, timeout_s, spin_us};
+            },
+            nb::keep_alive<1, 2>());
+    nb::class_<Exchange>(module, "Exchange")
+        .def_static("region_bytes", &Exchange::region_bytes)
+        .def_prop_ro("rank", [](const Exchange& exchange) { return exchange.rank; })
+        .def_prop_ro("ranks", [](const Exchange& exchange) { return exchange.ranks; })
+        .def_prop_ro("slots",
+                     [](const Exchange& exchange) {
+                         const size_t ranks = exchange.ranks, slot_bytes = Exchange::slot_bytes(exchange.piece_bytes);
+                         return nb::ndarray<nb::numpy, uint8_t>(exchange.region + Exchange::kFlagBytes,
+                                                                {ranks, 2, slot_bytes});
+                     })
+        .def("start",
+             [](Exchange& exchange, nb::bytes piece) {
+                 require(piece.size() <= exchange.piece_bytes, "the piece is larger than the transport's");
+                 std::copy_n(static_cast<const std::byte*>(piece.data()), piece.size(), exchange.outbox());
+                 exchange.start(piece.size());
+             })
+        .def("start_in_place",
+             [](Exchange& exchange, size_t bytes) {
+                 require(bytes <= exchange.piece_bytes, "the piece is larger than the transport's");
+                 exchange.start(bytes);
+             })
+        .def("wait", &Exchange::wait, nb::call_guard<nb::gil_scoped_release>())
+        .def("piece", [](const Exchange& exchange, int rank, size_t bytes) {
+            require(rank >= 0 && rank < exchange.ranks && bytes <= exchange.piece_bytes, "no such piece");
+            return nb::bytes(exchange.piece(rank), bytes);
+        });
+}
+
+void bind_roce(nb::module_& module) {
+    using LinkFields = std::tuple<int, int, int, uintptr_t, uint32_t, uint32_t, uint64_t>;
+    auto roce = nb::class_<RoceExchange, Exchange>(module, "RoceExchange");
+    roce.attr("MAX_STRIPES") = RoceExchange::kMaxStripes;
+    roce.attr("QUEUE_DEPTH") = RoceExchange::kQueueDepth;
+    roce.attr("QUEUE_PAIR_NUMBER_OFFSET") = offsetof(verbs::QueuePair, number);
+    roce.def(
+        "__init__",
+        [](RoceExchange* self, const ExchangeSetup& setup, const std::vector<LinkFields>& fields,
+           std::function<void()> halt) {
+            std::vector<RoceLink> links;
+            for (const auto& [peer, stripe, stripes, address, local_key, remote_key, remote_region] : fields) {
+                require(peer >= 0 && peer < setup.ranks && stripe >= 0 && stripe < stripes &&
+                            stripes <= RoceExchange::kMaxStripes,
+                        "no such link");
+                auto* queue_pair = reinterpret_cast<verbs::QueuePair*>(address);
+                links.push_back({peer, stripe, stripes, queue_pair, local_key, remote_key, remote_region});
+            }
+            new (self) RoceExchange(setup, links, std::move(halt));
+        },
+        nb::keep_alive<1, 2>());
+}
+
+}  // namespace
+
+void bind_transports(nb::module_& module) {
+    bind_base(module);
+    bind_roce(module);
+    nb::class_<ShmExchange, Exchange>(module, "ShmExchange")
+        .def(nb::init<const ExchangeSetup&>(), nb::keep_alive<1, 2>());
+    nb::class_<CallbackExchange, Exchange>(module, "CallbackExchange")
+        .def(nb::init<const ExchangeSetup&, std::function<void(int, size_t)>>(), nb::keep_alive<1, 2>());
+    nb::class_<TcpExchange, Exchange>(module, "TcpExchange")
+        .def(
+            "__init__",
+            [](TcpExchange* self, const ExchangeSetup& setup, const std::vector<int>& sockets) {
+                require(sockets.size() == static_cast<size_t>(setup.ranks), "a rank has no socket");
+                new (self) TcpExchange(setup, sockets);
+            },
+            nb::keep_alive<1, 2>());
+    nb::class_<Proxy>(module, "Proxy")
+        .def(
+            "__init__",
+            [](Proxy* self, Exchange& exchange, Array<int64_t> bell) {
+                require(bell.nbytes() >= sizeof(Bell), "the bell is too small");
+                new (self) Proxy(exchange, *reinterpret_cast<Bell*>(bell.data()));
+            },
+            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+        .def("check", &Proxy::check);
+}
+
+}  // namespace tensorfold

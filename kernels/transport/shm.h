@@ -1,0 +1,39 @@
+// Ranks on one host, who all map the same region.
+#pragma once
+
+#include "counter.h"
+#include "exchange.h"
+
+namespace tensorfold {
+
+class ShmExchange final : public Exchange {
+   public:
+    using Exchange::Exchange;
+
+    void wait() override {
+        if (flags().completed.wait_for(started_, spin(), timeout())) return;
+        int missing = 0;
+        while (missing + 1 < ranks && flags().started_by_rank[missing].value() == started_) ++missing;
+        throw timeout_for(missing);
+    }
+
+   private:
+    struct Flags {
+        std::atomic<int> arrivals;
+        Counter completed;
+        Counter started_by_rank[kMaxRanks];
+    };
+    static_assert(sizeof(Flags) <= kFlagBytes);
+
+    Flags& flags() const { return *reinterpret_cast<Flags*>(region); }
+
+    // The last rank to arrive completes the gather, so each sleeper is woken once.
+    void send(size_t) override {
+        flags().started_by_rank[rank].advance();
+        if (flags().arrivals.fetch_add(1) + 1 < ranks) return;
+        flags().arrivals.store(0);
+        flags().completed.advance();
+    }
+};
+
+}  // namespace tensorfold

@@ -1,0 +1,120 @@
+"""Examines hosts by starting real ranks on them: each alone, and then each two together."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+import msgspec
+
+from tensorfold.engine.launching import open_launcher
+from tensorfold.engine.settings import Settings
+from tensorfold.errors import TensorFoldError
+from tensorfold.ranks.group import RankGroup
+from tensorfold.ranks.messages import Surveyed
+from tensorfold.transport import verbs
+from tensorfold.transport.network import roce_links
+
+LEAST_LOCKABLE_BYTES = LEAST_FREE_BYTES = 1 << 30
+FULL_SPEED_MTU = 4200  # RoCE's largest packet, with its headers
+
+
+class HostReport(msgspec.Struct):
+    name: str
+    device: str
+    toolchain: str
+    free_gib: float
+    address: str
+
+
+class LinkReport(msgspec.Struct):
+    hosts: tuple[str, str]
+    cables: list[str]
+    transport: str
+    latency_us: float | None = None
+    gb_per_s: float | None = None
+
+
+class Fault(msgspec.Struct):
+    what: str
+    fix: str
+
+
+class Report(msgspec.Struct):
+    hosts: list[HostReport] = []
+    links: list[LinkReport] = []
+    faults: list[Fault] = []
+
+
+def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
+    report, surveys = Report(), {}
+    slots = {name: slot for slot, name in enumerate(settings.hosts or ["localhost"])}
+
+    @contextlib.contextmanager
+    def ranks_on(*names: str) -> Iterator[RankGroup]:
+        with contextlib.closing(RankGroup(launcher, [slots[name] for name in names])) as group:
+            group.survey(settings.device, None, announce)
+            yield group
+
+    with contextlib.closing(open_launcher(settings, announce)) as launcher:
+        for name in slots:
+            try:
+                with ranks_on(name) as group:
+                    [surveys[name]] = group.surveys
+            except TensorFoldError as error:
+                what, _, fix = str(error).rpartition("\n")
+                report.faults.append(Fault(what or fix, fix if what else f"Mend that on {name}, and run this again."))
+        for name, survey in surveys.items():
+            device = survey.device
+            free_gib = device.memory.free_bytes / 2**30
+            report.hosts.append(HostReport(name, device.name, device.toolchain, free_gib, survey.network.address))
+        report.faults += faults_of(surveys)
+
+        for pair in itertools.combinations(surveys, 2):
+            ports = roce_links(*(surveys[name].network for name in pair))
+            cables = [f"{a.device} to {b.device} on {a.interface and a.interface.subnet}" for a, b in ports]
+            has_roce = bool(ports) and all(surveys[name].has_verbs for name in pair)
+            report.links.append(link := LinkReport(pair, cables, "roce" if has_roce else "tcp"))
+            try:
+                with ranks_on(*pair) as group:
+                    link.latency_us, link.gb_per_s = msgspec.structs.astuple(group.measure(link.transport))
+            except TensorFoldError as error:
+                fix = "Check the cable, and that both ends have the same MTU." if has_roce else "Open the firewall."
+                report.faults.append(Fault(f"{' and '.join(pair)} can't gather over {link.transport}: {error}", fix))
+    return report
+
+
+def faults_of(surveys: Mapping[str, Surveyed]) -> Iterator[Fault]:
+    uses_roce = any(survey.network.ports for survey in surveys.values())
+    for name, survey in surveys.items():
+        yield from _host_faults(name, survey)
+    for (name, ours), (other, theirs) in itertools.combinations(surveys.items(), 2):
+        for field in ("backend", "architecture", "toolchain"):
+            if (own := getattr(ours.device, field)) != (others := getattr(theirs.device, field)):
+                fix = "Give both the same kind of GPU and the same torch, or use --device cpu."
+                yield Fault(f"{name} has {field} {own}, and {other} has {others}.", fix)
+                break
+        links = roce_links(ours.network, theirs.network)
+        if uses_roce and not links:
+            fix = "Cable them, and give the two ends addresses in one subnet that no other cable uses."
+            yield Fault(f"No RoCE port of {name} shares a subnet with one of {other}.", fix)
+        for a, b in ((a.interface, b.interface) for a, b in links):
+            if a and b and (a.mtu != b.mtu or a.mtu < FULL_SPEED_MTU):
+                fix = "Run `sudo ip link set INTERFACE mtu 9000` on both, and set it in netplan to outlast a reboot."
+                yield Fault(f"The MTU is {a.mtu} on {name}'s {a.name} and {b.mtu} on {other}'s {b.name}.", fix)
+
+
+def _host_faults(name: str, survey: Surveyed) -> Iterator[Fault]:
+    if (free_bytes := survey.device.memory.free_bytes) < LEAST_FREE_BYTES:
+        yield Fault(f"{name} has {free_bytes >> 20} MiB free.", "Stop what else runs there.")
+    if survey.network.ports and not survey.has_verbs:
+        yield Fault(f"{name} has RoCE ports, but pyverbs does not load there.", f"{verbs.REMEDY}.")
+    if survey.network.ports and survey.lockable_bytes is not None and survey.lockable_bytes < LEAST_LOCKABLE_BYTES:
+        fix = "Add `* - memlock unlimited` to /etc/security/limits.conf there, and log in again."
+        yield Fault(f"{name} may lock only {survey.lockable_bytes >> 20} MiB, and RoCE's buffers must be locked.", fix)
+    for port in survey.network.ports:
+        if port.interface is None:
+            fix = f"Give {port.interface_name} an address in its cable's subnet, as deploy/network does."
+            yield Fault(f"{name}'s {port.device} is up, but has no IPv4 address.", fix)
+        elif port.gid_index is None:
+            fix = f"Take {port.interface_name} down and up again with `sudo ip link set`."
+            yield Fault(f"{name}'s {port.device} has no RoCE v2 GID for {port.interface.address}.", fix)

@@ -1,0 +1,133 @@
+"""From newly started ranks to ones that are ready for rounds. Recovery takes the same way as the start."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tensorfold.backends.interface import PAGE_ROWS
+from tensorfold.engine.intake import Intake
+from tensorfold.engine.served import Served
+from tensorfold.engine.settings import Settings
+from tensorfold.engine.sizing import plan_for
+from tensorfold.engine.warm_up import CHUNK_TARGET_S, compile_kernels, time_steps
+from tensorfold.errors import StartError
+from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.disk_index import DiskIndex
+from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.drafts.model import DraftModel
+from tensorfold.lanes.drafts.source import DraftSource
+from tensorfold.lanes.fill import FillRules
+from tensorfold.lanes.memory_plan import GIB, MemoryPlan
+from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.stepper import Stepper
+from tensorfold.models.checkpoint import Checkpoint
+from tensorfold.models.footprint import footprint_of, footprints
+from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.group import RankGroup
+from tensorfold.ranks.page_files import FoundPage
+from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CHUNK_ROWS = {"cpu": (16, 256), "cuda": (512, 2048)}  # the least and the most
+DISK_BLOCK_BYTES = 4096
+
+Announce = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Formation:
+    group: RankGroup
+    intake: Intake
+    plan: MemoryPlan
+    lanes: Lanes
+    schedule: Callable[[Stepper], Scheduler]
+
+
+def form(settings: Settings, served: Served, group: RankGroup, announce: Announce) -> Formation:
+    """`group` has been surveyed, and may lack some of the ranks that the settings ask for."""
+    shares = tuple(settings.rank_shares[member.slot] for member in group.members)
+    plan = _plan(settings, served.models, group, shares)
+    most_rows = _fill_rules(settings, DEFAULT_CHUNK_ROWS[group.surveys[0].device.backend][1])
+    capacity = Capacity(settings.parallel, most_rows.chunk_rows, most_rows.solo_rows, PAGE_ROWS, plan.context)
+    pages = plan.pages + (plan.cache_pages or 0)
+    fingerprint = group.join(served.models, shares, capacity, pages, served.known_tokens, settings.cache_dir)
+    announce("Loading weights")
+    pages_on_disks = group.load()
+    disk = None
+    if settings.cache_dir is not None:
+        disk = _disk_index(settings, served.models[TARGET], fingerprint.numerics_digest, pages_on_disks)
+    lanes = Lanes(capacity, PagePool(plan.pages, plan.cache_pages, disk))
+    rules, paces = _warm_up(settings, group, capacity, announce)
+
+    def schedule(stepper: Stepper) -> Scheduler:
+        sources: list[DraftSource] = [] if settings.no_drafts else [Copies()]
+        if settings.drafter is not None:
+            sources.append(DraftModel(stepper, paces[DRAFTER].prompt, lanes.pool, PAGE_ROWS, rules.chunk_rows))
+        return Scheduler(lanes, stepper, rules, paces[TARGET], sources)
+
+    intake = Intake(served.tokenizer, served.known_tokens, plan.context, PAGE_ROWS, served.end_tokens, served.defaults)
+    return Formation(group, intake, plan, lanes, schedule)
+
+
+def _plan(settings: Settings, models: list[ModelFiles], group: RankGroup, shares: Sequence[float]) -> MemoryPlan:
+    ranks = footprints([(model.spec, Checkpoint.in_folder(Path(model.folder))) for model in models], shares)
+    memories, window = (
+        [survey.device.memory for survey in group.surveys],
+        settings.context or models[TARGET].spec.window,
+    )
+    if len(shares) == len(settings.rank_shares):
+        plan = plan_for(settings, models[TARGET].spec.window, ranks, memories)
+    else:  # with a host lost, a shorter window is better than none
+        try:
+            plan = plan_for(replace(settings, context=None), window, ranks, memories)
+        except StartError:
+            plan = plan_for(replace(settings, context=None, memory_gib=None), window, ranks, memories)
+    if plan.context < window:
+        log.warning("The window is cut from %d to %d tokens, which is all that memory holds.", window, plan.context)
+    if warning := plan.warning():
+        log.warning("%s", warning)
+    return plan
+
+
+def _disk_index(settings: Settings, model: ModelFiles, numerics: str, disks: list[list[FoundPage]]) -> DiskIndex:
+    """A page counts at its whole size, which is the most that any one host holds of it."""
+    whole = footprint_of(model.spec, Checkpoint.in_folder(Path(model.folder)), [1], 0)
+    page_bytes = whole.page_bytes + (model.spec.kv_heads + 1) * DISK_BLOCK_BYTES
+    readable = set.intersection(*({page.name for page in disk if page.has_own_heads} for disk in disks))
+    sizes: dict[str, int] = {}
+    for page in sorted((page for disk in disks for page in disk), key=lambda page: page.written_s):
+        sizes[page.name] = max(sizes.get(page.name, page_bytes), page.size_bytes)
+    found = ((name, size_bytes, name in readable) for name, size_bytes in sizes.items())
+    return DiskIndex(numerics, int(settings.cache_disk_gib * GIB), page_bytes, found)
+
+
+def _warm_up(
+    settings: Settings, group: RankGroup, capacity: Capacity, announce: Announce
+) -> tuple[FillRules, list[Pace]]:
+    backend = group.surveys[0].device.backend
+    least_chunk_rows, most_chunk_rows = DEFAULT_CHUNK_ROWS[backend]
+
+    def pace_of(model: int) -> Pace:
+        def announce_steps(steps: str) -> None:
+            announce(f"Warming up{' the drafter' if model == DRAFTER else ''}: {steps}")
+
+        if backend == "cuda":
+            compile_kernels(group, model, capacity, announce_steps)
+        return time_steps(group, model, capacity, least_chunk_rows, announce_steps)
+
+    paces = [pace_of(model) for model in ([TARGET] if settings.drafter is None else [TARGET, DRAFTER])]
+    row_s = paces[TARGET].prompt.seconds(most_chunk_rows) / most_chunk_rows
+    rules = _fill_rules(settings, max(least_chunk_rows, min(most_chunk_rows, int(CHUNK_TARGET_S / row_s))))
+    log.info("Prompts run at about %.0f tokens a second, in chunks of %d", 1 / row_s, rules.chunk_rows)
+    return rules, paces
+
+
+def _fill_rules(settings: Settings, default_chunk_rows: int) -> FillRules:
+    chunk_rows = settings.chunk or min(default_chunk_rows, settings.chunk_solo or default_chunk_rows)
+    solo_rows = 2 * chunk_rows if settings.chunk_solo is None else settings.chunk_solo or chunk_rows
+    return FillRules(chunk_rows, solo_rows, settings.prompt_share)

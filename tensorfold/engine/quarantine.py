@@ -1,0 +1,40 @@
+"""Remembers requests that made a rank fail while they ran alone."""
+
+import hashlib
+import time
+
+import msgspec
+
+from tensorfold.engine.generation import Choice, Generation
+from tensorfold.errors import RequestError
+
+REFUSED_FOR_S = 3600
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._ends_s: dict[bytes, float] = {}
+
+    def add(self, choice: Choice) -> RequestError:
+        self._ends_s = {key: end_s for key, end_s in self._ends_s.items() if end_s > time.monotonic()}
+        self._ends_s[_key(choice)] = time.monotonic() + REFUSED_FOR_S
+        return _refusal()
+
+    def check(self, generation: Generation) -> None:
+        for choice in generation.choices[:: generation.choices_per_prompt] if self._ends_s else ():
+            if self._ends_s.get(_key(choice), 0) > time.monotonic():
+                raise _refusal()
+
+
+def _key(choice: Choice) -> bytes:
+    """Without the seed, which a client's retry would draw anew."""
+    sampling = msgspec.structs.replace(choice.job.sampling, seed=0, choice=0)
+    return hashlib.sha256(msgspec.msgpack.encode((choice.prompt, sampling))).digest()
+
+
+def _refusal() -> RequestError:
+    return RequestError(
+        "This request made a rank fail, also when it ran alone, so it is refused for an hour. "
+        "That is a bug in TensorFold. The server's log has the details.",
+        code="request_fails_ranks",
+    )

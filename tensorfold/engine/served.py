@@ -1,0 +1,61 @@
+"""What the leader serves: the checkpoints, the tokenizer and the defaults for requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorfold.engine.checking import checked
+from tensorfold.engine.options import Options
+from tensorfold.engine.settings import Settings
+from tensorfold.errors import RequestError, StartError
+from tensorfold.models.config import read_spec
+from tensorfold.models.digest import describe_model
+from tensorfold.models.files import read_text
+from tensorfold.models.generation_config import read_generation_config
+from tensorfold.models.hub import find_model
+from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.step import DRAFTER, TARGET
+from tensorfold.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Served:
+    models: list[ModelFiles]  # by a step's model number
+    tokenizer: Tokenizer
+    known_tokens: int
+    defaults: Options
+    end_tokens: frozenset[int]
+
+
+def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
+    template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    models = [_find(settings.model, settings.revision, announce)]
+    folder = Path(models[TARGET].folder)
+    tokenizer = Tokenizer(folder, template)
+    known_tokens = min(tokenizer.known_tokens, models[TARGET].spec.vocab_size)
+    if settings.drafter is not None:
+        models.append(_find(settings.drafter, None, announce))
+        drafter = models[DRAFTER]
+        if drafter.spec.vocab_size < known_tokens or Tokenizer(Path(drafter.folder)).vocabulary != tokenizer.vocabulary:
+            raise StartError(
+                f"--drafter {settings.drafter} has other tokens than the model. Choose one with the same tokenizer."
+            )
+    return Served(models, tokenizer, known_tokens, *_request_defaults(settings, folder, tokenizer))
+
+
+def _find(model: str, revision: str | None, announce: Callable[[str], None]) -> ModelFiles:
+    announce(f"Reading {model}")
+    folder = find_model(model, revision, lambda folder: (read_spec(folder), read_generation_config(folder)), announce)
+    return describe_model(
+        folder, read_spec(folder), lambda path: announce(f"Hashing {path.name}, which is new or has changed")
+    )
+
+
+def _request_defaults(settings: Settings, folder: Path, tokenizer: Tokenizer) -> tuple[Options, frozenset[int]]:
+    """The options that requests start from, and the tokens that end a reply."""
+    config = read_generation_config(folder)
+    try:
+        defaults = settings.request_defaults.over(checked(config.request_defaults, Options))
+    except RequestError as error:
+        raise StartError(f"The checkpoint's generation config is out of range. {error}") from None
+    return defaults, config.end_tokens | ({tokenizer.end_token} if tokenizer.end_token is not None else set())

@@ -1,0 +1,113 @@
+"""Places ranks on a Ray cluster. Each actor minds a rank process, so that a rank is the same everywhere."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from tensorfold.errors import StartError
+from tensorfold.ranks.launchers.interface import HostUnfit, RankProcess
+from tensorfold.ranks.launchers.local import EXIT_WAIT_S, LocalRank
+from tensorfold.transport import network
+
+PLACEMENT_TIMEOUT_S = 120  # an autoscaler may be adding nodes
+ACTOR_TIMEOUT_S = 25
+
+
+class RayLauncher:
+    def __init__(
+        self, address: str, ranks: int, device: str, threads: int | None, announce: Callable[[str], None]
+    ) -> None:
+        announce("Connecting to Ray")
+        self._connected_here = not ray.is_initialized()
+        try:
+            if self._connected_here:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray's errors share no base
+            cause = str(error).strip().partition("\n")[0]
+            raise StartError(f"Can't connect to Ray at {address}: {cause}\nCheck `ray status`, and --ray.") from error
+        gpus = int(device == "cuda" or (device == "auto" and ray.cluster_resources().get("GPU", 0) > 0))
+        self._needs = {"num_cpus": threads or 1, "num_gpus": gpus}
+        # GPUs gain from a short link, and CPUs from each having a host's memory bandwidth.
+        bundle = {"CPU": threads or 1, "GPU": gpus}
+        self._placement = ray.util.placement_group([bundle] * ranks, "PACK" if gpus else "SPREAD")
+        try:
+            for _ in range(PLACEMENT_TIMEOUT_S):
+                if self._placement.wait(1):
+                    return
+                announce(f"Waiting for Ray to find {ranks} times {bundle}")
+            free = {name: ray.available_resources().get(name, 0) for name in bundle}
+            raise StartError(f"Ray can't place {ranks} ranks of {bundle}. It has {free} free. Lower --tp.")
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, slot: int) -> RankProcess:
+        bundle = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._placement, slot)
+        minder = ray.remote(_Minder).options(scheduling_strategy=bundle, max_concurrency=2, **self._needs)
+        return RayRank(minder.remote())
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # with the cluster gone, there is nothing to release
+            if ray.is_initialized():
+                ray.util.remove_placement_group(self._placement)
+            if self._connected_here:
+                ray.shutdown()
+
+
+class _Minder(LocalRank):
+    def locate(self) -> tuple[str, str, str]:
+        return socket.gethostname(), ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+    def read(self) -> bytes:
+        return os.read(self.output_fd, 1 << 16)
+
+
+class RayRank:
+    def __init__(self, minder: Any) -> None:
+        self.host = self.place = "a Ray node"
+        self.leader_address: str | None = None
+        self._minder, self._is_placed = minder, False
+        self.output_fd, relay_fd = os.pipe()
+        threading.Thread(target=self._relay_output, args=(relay_fd,), daemon=True).start()
+
+    def prepare(self, announce: Callable[[str], None]) -> None:
+        try:
+            self.host, self.place, address = ray.get(self._minder.locate.remote(), timeout=ACTOR_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise HostUnfit(f"Ray can't start a rank: {cause}\nEvery node needs this release of tensorfold.") from error
+        self.leader_address, self._is_placed = network.address_towards(address), True
+
+    def invite(self, line: bytes) -> None:
+        self._minder.invite.remote(line)
+
+    def exit_status(self) -> int | None:
+        status: int | None = self._ask(self._minder.exit_status)
+        return status
+
+    def kill(self) -> None:
+        if ray.is_initialized():
+            if self._is_placed:
+                self._ask(self._minder.kill)
+            ray.kill(self._minder)
+
+    def close(self) -> None:
+        self.kill()
+        os.close(self.output_fd)
+
+    @staticmethod
+    def _ask(method: Any) -> Any:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return ray.get(method.remote(), timeout=EXIT_WAIT_S)
+        return None
+
+    def _relay_output(self, relay_fd: int) -> None:
+        with open(relay_fd, "wb", buffering=0) as relay, contextlib.suppress(Exception):  # however it ends, so do we
+            while output := ray.get(self._minder.read.remote()):
+                relay.write(output)

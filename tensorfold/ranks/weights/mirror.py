@@ -1,0 +1,104 @@
+"""The rows of a checkpoint that a host has received, kept for next time.
+
+They lie in sparse copies of the checkpoint's files, so that loading reads them as it would the originals.
+A journal has a line for each piece, with its SHA-256. A piece counts only if it still matches.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import msgspec
+
+from tensorfold.models.files import cache_folder
+from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.weights import wire
+
+FORMAT_VERSION = 1
+MIB = 2**20
+
+Range = tuple[int, int]
+Fetch = Callable[[wire.Wanted], Iterable[wire.Piece]]
+
+
+class _Entry(msgspec.Struct, frozen=True, array_like=True):
+    file_name: str
+    start: int
+    end: int
+    sha256: str
+
+
+class Mirror:
+    def __init__(self, model: ModelFiles, fetch: Fetch, report: Callable[[str], None]) -> None:
+        self._model, self._fetch, self._report = model, fetch, report
+        self.folder = cache_folder() / f"shards-v{FORMAT_VERSION}" / model.digest
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        # By number, so that no name in a checkpoint's index can lead out of the folder.
+        self.paths = {file.name: self.folder / f"{number}.safetensors" for number, file in enumerate(model.files)}
+        self.received_bytes = 0
+
+    def complete(self, ranges_by_name: dict[str, list[Range]]) -> None:
+        """Fetches whatever part of these ranges isn't here."""
+        with self._locked_journal() as (entries, append):
+            missing = {}
+            for file in self._model.files:
+                with open(os.open(self.paths[file.name], os.O_RDWR | os.O_CREAT, 0o600), "r+b") as copy:
+                    copy.truncate(file.size_bytes)
+                    needed, own = (
+                        ranges_by_name.get(file.name, []),
+                        [each for each in entries if each.file_name == file.name],
+                    )
+                    missing[file.name] = _without(needed, self._intact(copy.fileno(), own, needed))
+            due_bytes = self.received_bytes + sum(end - start for gaps in missing.values() for start, end in gaps)
+            for name, gaps in missing.items():
+                with self.paths[name].open("r+b") as copy:
+                    for piece in self._fetch(wire.Wanted(self._model.digest, name, gaps)) if gaps else ():
+                        if hashlib.sha256(piece.content).hexdigest() != piece.sha256:
+                            raise ConnectionError(f"a piece of {name} arrived damaged")
+                        copy.seek(piece.start)
+                        copy.write(piece.content)
+                        append(_Entry(name, piece.start, piece.start + len(piece.content), piece.sha256))
+                        self.received_bytes += len(piece.content)
+                        self._report(f"has received {self.received_bytes / MIB:,.0f} of {due_bytes / MIB:,.0f} MiB")
+            if self.received_bytes != due_bytes:
+                raise ConnectionError("the leader's checkpoint is shorter than it was")
+
+    def _intact(self, copy_fd: int, entries: list[_Entry], needed: list[Range]) -> Iterator[Range]:
+        for entry in entries:
+            if any(entry.start < end and start < entry.end for start, end in needed):
+                self._report("is checking the weights that it kept")
+                if hashlib.sha256(os.pread(copy_fd, entry.end - entry.start, entry.start)).hexdigest() == entry.sha256:
+                    yield entry.start, entry.end
+
+    @contextlib.contextmanager
+    def _locked_journal(self) -> Iterator[tuple[set[_Entry], Callable[[_Entry], object]]]:
+        with (self.folder / "journal").open("a+b", buffering=0) as journal:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                self._report("is waiting for another rank's weights to arrive")
+                time.sleep(0.1)
+            journal.seek(0)
+            entries = set()
+            for line in journal.readall().splitlines():
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # the last may be torn
+                    entry = msgspec.json.decode(line, type=_Entry)
+                    if 0 <= entry.start < entry.end <= entry.start + wire.PIECE_BYTES < 2**62:
+                        entries.add(entry)
+            yield entries, lambda entry: journal.write(b"\n" + msgspec.json.encode(entry))
+
+
+def _without(ranges: Sequence[Range], removed: Iterable[Range]) -> list[Range]:
+    changes = [(edge, step, 0) for each in ranges for edge, step in zip(each, (1, -1), strict=True)]
+    changes += [(edge, 0, step) for each in removed for edge, step in zip(each, (1, -1), strict=True)]
+    left: list[Range] = []
+    previous = wanted = held = 0
+    for edge, wanted_step, held_step in sorted(changes):
+        if edge > previous and wanted > 0 and held == 0:
+            left.append((left.pop()[0] if left and left[-1][1] == previous else previous, edge))
+        previous, wanted, held = edge, wanted + wanted_step, held + held_step
+    return left

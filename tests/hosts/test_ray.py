@@ -1,0 +1,90 @@
+"""A real Ray cluster of three nodes. It tries outside addresses unasked, so it runs only in namespaces with no route."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.lab import Lab
+from tests.support.server import Server, is_gone, wait_for
+from tests.support.streams import COMMON, REQUESTS, Streams, undisturbed
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+
+RAY = Path(sys.executable).with_name("ray")
+JOB = f"""
+import sys, tensorfold
+with tensorfold.Engine(sys.argv[1], tp=2, ray=True) as engine:
+    print("hash", engine.generate({REQUESTS[1][0]!r}, **{COMMON | REQUESTS[1][1]!r}).token_sha256)
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(leaders_model):
+    # A short path, since Ray puts sockets under it.
+    with tempfile.TemporaryDirectory() as folder, Lab(folder, "abc") as lab, pytest.MonkeyPatch.context() as patch:
+        (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")  # or else it asks for cloud metadata
+        variables = {"HOME": folder, "RAY_TMPDIR": folder, "RAY_ADDRESS": f"{lab.addresses['a']}:6379"}
+        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        with lab.inside("a"):
+            subprocess.run([RAY, "get-auth-token", "--generate"], check=True, capture_output=True)
+            for name, address in lab.addresses.items():
+                role = ["--head"] if name == "a" else ["--address", os.environ["RAY_ADDRESS"]]
+                sizes = "--num-cpus", 1, "--object-store-memory", 80 << 20
+                command = RAY, "start", "--block", "--node-ip-address", address, *role, *sizes
+                environment = os.environ | {"XDG_CACHE_HOME": str(lab.home(name))}
+                lab.start_on(name, *command, env=environment, hidden=[] if name == "a" else [leaders_model.parent])
+                wait_for(lambda name=name: "Ray runtime started" in (lab.home(name) / "daemons.log").read_text())
+            yield lab
+
+
+def cpus_in_use():
+    printed = subprocess.run([RAY, "status"], capture_output=True, text=True).stdout
+    return float(found[1]) if (found := re.search(r"([\d.]+)/[\d.]+ CPU", printed)) else None
+
+
+def test_ranks_on_three_nodes_give_one_ranks_bits_also_after_a_kill_and_are_released(lab, leaders_model):
+    with Server("--model", leaders_model, "--ray", "--tp", 3) as server:
+        ranks = server.ready().status()["ranks"]
+        assert {(rank["host"], rank["address"]) for rank in ranks} == {
+            (f"host-{name}", lab.addresses[name]) for name in "abc"
+        }
+        assert server.log.count("] Received") == 2
+        wait_for(lambda: cpus_in_use() == 3)
+        streams = Streams(server)
+        streams.wait_until_decoding()
+        server.ranks[1].kill()
+        streams.assert_undisturbed()
+        assert "was ended by signal 9" in server.log
+
+        server.note_ranks()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        wait_for(lambda: all(map(is_gone, server.ranks)) and cpus_in_use() == 0)
+
+
+def test_an_engine_in_a_submitted_job(lab, leaders_model):
+    (lab.folder / "job.py").write_text(JOB)
+    submit = RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--"
+    result = subprocess.run(
+        [*submit, sys.executable, lab.folder / "job.py", leaders_model], capture_output=True, text=True
+    )
+    assert f"hash {undisturbed()[1][0]}" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0
+
+
+def test_replies_outlast_a_lost_node_and_no_rank_outlasts_a_killed_leader(lab, leaders_model):
+    with Server("--model", leaders_model, "--ray", os.environ["RAY_ADDRESS"], "--tp", 3) as server:
+        streams = Streams(server.ready())
+        streams.wait_until_decoding()
+        lab.kill_all_on("c")
+        streams.assert_undisturbed()
+        assert len(server.note_ranks()) == 2
+        print(f"tokens stopped for {streams.longest_silence_s():.1f} s after a node was lost")
+    wait_for(lambda: all(map(is_gone, server.ranks)) and cpus_in_use() == 0)
