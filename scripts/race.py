@@ -18,8 +18,8 @@ REPLY_TOKENS = 96
 Load = Callable[[Bench], float]
 
 
-def streams(count: int) -> Load:
-    return lambda bench: bench.streams(count, REPLY_TOKENS)["tokens_per_second"]
+def streams(count: int, tokens: int = REPLY_TOKENS) -> Load:
+    return lambda bench: bench.streams(count, tokens)["tokens_per_second"]
 
 
 LOADS: dict[str, Load] = {

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from tensorfold.probe.client import Client, ProbeError
 
@@ -15,10 +16,10 @@ START_TIMEOUT_S = 600
 
 
 @contextlib.contextmanager
-def serving(*command: str | Path) -> Iterator[Client]:
+def serving(*command: str | Path, log: IO[bytes] | int = subprocess.DEVNULL) -> Iterator[Client]:
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    process = subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
     try:
         yield ready_client(f"127.0.0.1:{port}", process)
     finally:

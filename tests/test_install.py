@@ -1,21 +1,15 @@
 """The package serves when it is installed the way users install it, away from the checkout."""
 
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from tests.support.checkpoints import ROOT
+from tests.support.lab import run
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
-
-
-def run(*command, **options):
-    return subprocess.run(
-        [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True, **options
-    ).stdout
 
 
 @pytest.fixture(scope="module")

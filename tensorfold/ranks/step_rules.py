@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorfold.backends.sampling import Sampling
 from tensorfold.errors import TensorFoldError
 from tensorfold.ranks.step import LAST_DRAWN, PAGE_NAME, Capacity, DiskWork, Part, Step
 
@@ -64,6 +65,7 @@ class StepRules:
             rows, pages, drew = self._lanes[model, part.lane]
         else:
             _require(_all_below(part.opening.earlier_tokens, vocab_size), "a token is outside the vocabulary")
+            _require(_is_in_range(part.opening.sampling, vocab_size), "a sampling setting is out of range")
             rows, pages, drew = len(part.opening.earlier_tokens), 0, False
         pages += len(part.new_pages)
         _require(0 <= part.position <= rows <= capacity.window, "a part skips rows")
@@ -80,6 +82,12 @@ class StepRules:
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise StepRefused(otherwise)
+
+
+def _is_in_range(sampling: Sampling, vocab_size: int) -> bool:
+    counts = [sampling.top_k, sampling.choice, sampling.logprobs or 0, sampling.prompt_length]
+    biased = [token for token, _ in sampling.logit_bias]
+    return sampling.seed >= 0 and _all_below(counts, 2**31) and _all_below(biased, vocab_size)
 
 
 def _all_below(indices: list[int], limit: int) -> bool:

@@ -1,4 +1,4 @@
-"""A real Ray cluster of three nodes. It tries outside addresses unasked, so it runs only in namespaces with no route."""
+"""A real Ray cluster of three nodes. It tries outside addresses unasked, so its namespaces have no route."""
 
 import os
 import re

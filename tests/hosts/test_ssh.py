@@ -171,8 +171,7 @@ def test_replies_outlast_a_killed_rank_and_a_cut_link_and_the_host_rejoins(lab, 
 
 def test_a_client_that_vanishes_is_dropped(lab, tiny_model):
     def is_connected():
-        connections = psutil.Process(server.process.pid).net_connections()
-        return any(each.raddr and each.raddr.ip == lab.addresses["b"] for each in connections)
+        return bool(lab.sockets_on("a", "state", "established", "sport", place[1], "dst", lab.addresses["b"]))
 
     with Server("--model", tiny_model, "--host", lab.addresses["a"]) as server:
         place = server.ready().url.removeprefix("http://").split(":")

@@ -1,9 +1,6 @@
-import os
-
 from tensorfold.ranks import heat
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, wait_for, with_startup_code
 
-# Stands in for a sensor in every process that the launch starts.
 SENSOR = """
 from pathlib import Path
 from tensorfold.ranks import hardware
@@ -20,9 +17,8 @@ def test_prompts_pause_at_92_degrees_and_resume_at_88(monkeypatch):
 
 
 def test_a_prompt_waits_for_a_hot_rank_to_cool(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SENSOR)
     (tmp_path / "celsius").write_text("95")
-    with Server("--model", tiny_model, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+    with Server("--model", tiny_model, env=with_startup_code(tmp_path, SENSOR)) as server:
         assert "too hot" in server.ready().log
         body = {"prompt": "The licence", "max_tokens": 2, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=body) as response:

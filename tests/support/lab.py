@@ -84,8 +84,11 @@ class Lab(contextlib.AbstractContextManager):
             )
         return self._daemons[-1]
 
+    def sockets_on(self, name, *filters):
+        return run("ip", "netns", "exec", self._prefix + name, "ss", "-Htn", *filters).splitlines()
+
     def listeners_on(self, name):
-        return {line.split()[3] for line in run("ip", "netns", "exec", self._prefix + name, "ss", "-Hltn").splitlines()}
+        return {line.split()[3] for line in self.sockets_on(name, "--listening")}
 
     @contextlib.contextmanager
     def inside(self, name):
@@ -130,9 +133,10 @@ class Lab(contextlib.AbstractContextManager):
             "PATH": f"{python_bin}:/usr/local/bin:/usr/bin:/bin",
             **(environment or {}),
         }
+        assignments = " ".join(f"{variable}={value}" for variable, value in variables.items())
         config.write_text(
             f"ListenAddress {self.addresses[name]}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\nPidFile none\n"
-            f"StrictModes no\nUsePAM yes\nSetEnv {' '.join(f'{variable}={value}' for variable, value in variables.items())}\n"
+            f"StrictModes no\nUsePAM yes\nSetEnv {assignments}\n"
         )
         self.start_on(name, "/usr/sbin/sshd", "-D", "-e", "-f", config, **options)
         wait_for(lambda: f"{self.addresses[name]}:22" in self.listeners_on(name), timeout_s=30)

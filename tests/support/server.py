@@ -1,6 +1,7 @@
 """A real `tfrank launch`, on loopback."""
 
 import contextlib
+import os
 import re
 import socket
 import subprocess
@@ -27,6 +28,12 @@ def wait_for(condition, timeout_s=120):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         return placeholder.getsockname()[1]
+
+
+def with_startup_code(folder, code):
+    """An environment in which the leader and every rank first run `code`."""
+    (folder / "sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": str(folder)}
 
 
 def is_gone(process):

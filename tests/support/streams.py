@@ -1,6 +1,7 @@
 """Three streams, greedy and sampled, whose bits a test compares with an undisturbed run's."""
 
 import functools
+import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -36,14 +37,13 @@ class Streams:
         def counts():
             return [request["completion_tokens"] for request in self._server.status()["requests"]]
 
-        wait_for(lambda: len(now := counts()) == len(REQUESTS) and min(now) >= tokens)
+        wait_for(lambda: len(now := counts()) == len(REQUESTS) and max(now) >= tokens)
 
     def assert_undisturbed(self):
         assert [reply.result() for reply in self._replies] == undisturbed(), self._server.log
 
     def longest_silence_s(self):
-        ordered = sorted(self.arrivals_s)
-        return max(later - earlier for earlier, later in zip(ordered, ordered[1:], strict=False))
+        return max(later - earlier for earlier, later in itertools.pairwise(sorted(self.arrivals_s)))
 
     def _read(self, prompt, options):
         body, logprobs = {"prompt": prompt, "stream": True, "cache_prompt": False, **COMMON, **options}, []

@@ -1,0 +1,74 @@
+"""A shard's way from the leader to a host that lacks it."""
+
+import contextlib
+import itertools
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from tensorfold.models.config import read_spec
+from tensorfold.models.digest import describe_model
+from tensorfold.ranks.weights import wire
+from tensorfold.ranks.weights.client import WeightClient
+from tensorfold.ranks.weights.mirror import Mirror
+from tensorfold.ranks.weights.server import WeightServer
+from tests.support.server import free_port
+
+NAME = "model.safetensors"
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(wire, "PIECE_BYTES", 1000)
+    monkeypatch.setattr("tensorfold.ranks.weights.client.CONNECT_TIMEOUT_S", 1)
+    return describe_model(tiny_model, read_spec(tiny_model))
+
+
+@pytest.fixture
+def access(model):
+    with contextlib.closing(WeightServer([model])) as server:
+        yield server.open_on(["127.0.0.1"])
+
+
+def received_bytes(model, fetch, ranges):
+    mirror = Mirror(model, fetch, lambda activity: None)
+    mirror.complete({NAME: ranges})
+    copy, original = mirror.paths[NAME].read_bytes(), Path(model.folder, NAME).read_bytes()
+    assert all(copy[start:end] == original[start:end] for start, end in ranges)
+    return mirror.received_bytes
+
+
+def test_only_what_is_missing_or_damaged_is_sent(model, access):
+    unreachable_first = replace(access, endpoints=[("127.0.0.1", free_port()), *access.endpoints])
+    with contextlib.closing(WeightClient(unreachable_first)) as client:
+        with pytest.raises(ConnectionError):
+            received_bytes(model, lambda wanted: itertools.islice(client.read(wanted), 3), [(500, 9500)])
+        assert received_bytes(model, client.read, [(500, 9500)]) == 6000
+        assert received_bytes(model, client.read, [(0, 600), (9000, 9600)]) == 600
+        assert received_bytes(model, None, [(0, 9600)]) == 0
+
+        folder = Mirror(model, None, print).folder
+        with (folder / "0.safetensors").open("r+b") as copy, (folder / "journal").open("ab") as journal:
+            copy.seek(2000)
+            copy.write(b"damage")
+            journal.write(b'\n["model.safet\xff')
+        assert received_bytes(model, client.read, [(0, 9600)]) == 1000
+
+
+def test_a_piece_that_arrives_damaged_is_not_kept(model, access):
+    with contextlib.closing(WeightClient(access)) as client, pytest.raises(ConnectionError, match="damaged"):
+        received_bytes(
+            model, lambda wanted: (replace(each, content=bytes(9)) for each in client.read(wanted)), [(0, 9)]
+        )
+
+
+def test_the_token_opens_the_checkpoints_files_and_nothing_else(model, access):
+    for token, name, refusal in (
+        ("guess", NAME, "not the launch's token"),
+        (access.token, "config.json", "no such file"),
+    ):
+        client = WeightClient(replace(access, token=token))
+        with contextlib.closing(client), pytest.raises(ConnectionError, match=refusal):
+            list(client.read(wire.Wanted(model.digest, name, [(0, 9)])))

@@ -1,0 +1,88 @@
+"""What every transport must do, with ranks as real processes. It needs no pytest, so a virtual machine can run it."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import signal
+import traceback
+
+from tensorfold.transport.connect import connect
+from tensorfold.transport.meeting import Meeting
+from tensorfold.transport.network import LOOPBACK, Network
+
+LARGEST_BYTES = (5 << 20) + 3  # over a RoCE write, and over the bytes that may be in flight
+DEADLINE_S = 240
+
+
+def piece(rank, gather, large):
+    rng = random.Random(f"{rank} {gather}")
+    sizes = [0, (1 << 20) + 1, LARGEST_BYTES] if large else [0, 1, 300, 4096, 9000]
+    size = sizes[(rank + gather) % 3] if large else rng.choice(sizes)
+    return (rng.randbytes(251) * (size // 251 + 1))[:size]  # a prime period, so that a misplaced part shows
+
+
+def gather_and_check(exchange, gathers, large=False):
+    for gather in gathers:
+        exchange.start(piece(exchange.rank, gather, large))
+        exchange.wait()
+        for rank in range(exchange.ranks):
+            expected = piece(rank, gather, large)
+            assert exchange.piece(rank, len(expected)) == expected, f"gather {gather} differs from rank {rank}'s piece"
+
+
+def be_a_rank(transport, rank, ranks, pipe, small_gathers, timeout_s):
+    def share(note):
+        pipe.send(note)
+        return pipe.recv()
+
+    meeting = Meeting(rank, ranks, share, LARGEST_BYTES, timeout_s, network=Network.of_this_host(LOOPBACK))
+    exchange = connect(transport, meeting)
+    gather_and_check(exchange, range(small_gathers))
+    if (child := os.fork()) == 0:  # it holds on to our memory, so that our writes would copy it
+        signal.pause()
+    try:
+        gather_and_check(exchange, range(3), large=True)
+        gather_and_check(exchange, range(20))
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    meeting.wait_for_all()
+    if rank == ranks - 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        gather_and_check(exchange, range(2))
+    except (TimeoutError, ConnectionError) as error:
+        return str(error)
+    raise AssertionError("a gather ended without a dead rank's piece")
+
+
+def check_conformance(transport, environments, small_gathers=3000, timeout_s=3):
+    """One rank for each environment. Returns what the survivors said when the last one died."""
+    ranks, context = len(environments), multiprocessing.get_context("fork")
+
+    def main(rank, pipe):
+        os.environ.update(environments[rank])
+        try:
+            pipe.send(("said", be_a_rank(transport, rank, ranks, pipe, small_gathers, timeout_s)))
+        except BaseException:
+            pipe.send(("failed", traceback.format_exc()))
+        pipe.recv()  # so that no survivor is a second dead peer
+
+    pipes = [context.Pipe() for _ in environments]
+    processes = [context.Process(target=main, args=(rank, pipes[rank][1])) for rank in range(ranks)]
+    with contextlib.ExitStack() as stack:
+        for process in processes:
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        while True:
+            notes = []
+            for pipe, _ in pipes:
+                assert pipe.poll(DEADLINE_S), "a rank is stuck"
+                notes.append(note := pipe.recv())
+                assert note[:1] != ("failed",), note[1]
+                if isinstance(note, tuple) and len(notes) == ranks - 1:
+                    return [said for _, said in notes]
+            for pipe, _ in pipes:
+                pipe.send(notes)
