@@ -1,6 +1,7 @@
 """Times the CUDA backend on a generated Llama checkpoint, beside this GPU's limits and transformers."""
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -105,6 +106,7 @@ def main() -> None:
     bytes_per_second, flops_per_second = bench.bytes_per_second(), bench.flops_per_second()
     with tempfile.TemporaryDirectory() as folder:
         theirs, layer_parameters, head_parameters = bench.with_transformers(folder)
+        gc.collect()
         torch.cuda.empty_cache()
         ours = bench.with_tensorfold(folder)
 

@@ -16,7 +16,7 @@ from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.lanes.scheduler import Pace, Scheduler
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks import messages
-from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Part, Step
+from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Part, Restored, Step
 
 PAGE_ROWS, CHUNK_ROWS, ROUNDS = 16, 4096, 2000
 
@@ -32,8 +32,8 @@ class InstantRanks:
     def finish_step(self) -> Outcome:
         return Outcome([Pick(self._rng.randrange(50_000)) for _ in range(self._pick_counts.popleft())])
 
-    def run_disk_work(self, work: DiskWork) -> int:
-        return len(work.restores)
+    def run_disk_work(self, work: DiskWork) -> Restored:
+        return Restored(len(work.restores))
 
 
 def round_us(lane_count: int, history_tokens: int = 100, cached_tokens: int = 0) -> list[float]:

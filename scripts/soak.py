@@ -78,7 +78,8 @@ class Soak:
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(self.be_a_client, self._rng.getrandbits(32)) for _ in range(CLIENTS)]
             try:
-                self.cause_faults(faults, seconds)
+                self.cause_faults(faults, seconds - SETTLED_AFTER_S)
+                time.sleep(SETTLED_AFTER_S)  # a leak would show only in a pool that has been used
             finally:
                 self.stopping.set()
         for client in clients:

@@ -1,5 +1,6 @@
 """Pages on disk: the same bits after a restart, on other ranks, and whatever has happened to the files."""
 
+import hashlib
 import os
 import shutil
 import stat
@@ -7,6 +8,7 @@ import stat
 import pytest
 
 from tensorfold import Engine, StartError
+from tensorfold.ranks.fingerprint import NUMERICS_VERSION
 from tests.support.checkpoints import REAL_TEXT, SMALL_MODEL, save_llama
 from tests.support.exactness import bits
 from tests.support.server import Server, wait_for, with_startup_code
@@ -100,6 +102,23 @@ def test_a_disk_near_its_floor_is_left_alone_and_said_so_once(tiny_model, tmp_pa
         assert server.ready().http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 1}).status_code == 200
         wait_for(lambda: "Pages aren't being saved" in server.log)
         assert (server.log.count("Pages aren't"), files_in(tmp_path / "cache")) == (1, [])
+
+
+def test_a_folder_that_goes_bad_does_not_stop_a_recovery(tiny_model, tmp_path):
+    with Server("--model", tiny_model, "--cache-dir", tmp_path / "cache") as server:
+        server.ready()
+        shutil.rmtree(tmp_path / "cache")
+        (tmp_path / "cache").touch()
+        server.ranks[0].kill()
+        assert server.http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 1}).status_code == 200
+        wait_for(lambda: "can't use" in server.log)
+
+
+def test_a_change_in_the_saved_bits_comes_with_a_new_numerics_version(tmp_path):
+    """Or else pages from an older release would be read back as if this one had computed them."""
+    ask(SMALL_MODEL, tmp_path, list(range(2, 302)), device="cpu")
+    contents = b"".join(str(path.relative_to(tmp_path)).encode() + path.read_bytes() for path in files_in(tmp_path))
+    assert (NUMERICS_VERSION, hashlib.sha256(contents).hexdigest()[:16]) == (1, "747e8b23a4b09244")
 
 
 def test_a_folder_that_cannot_be_made_is_named(tiny_model):

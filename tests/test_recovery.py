@@ -24,7 +24,7 @@ from tensorfold.backends.cpu import memory
 memory.describe = lambda: memory.Memory(str(os.getpid()), 300_000, 0.0)
 """
 # Runs the command here, unless a file says that the host is down.
-FAKE_SSH = '#!/bin/sh\n[ -e "$0.$1" ] && exit 255\nSSH_CONNECTION="127.0.0.1 1 127.0.0.1 22" exec sh -c "$2"\n'
+FAKE_SSH = '#!/bin/sh\n[ -e "$0.$1" ] && exit 255\nexec sh -c "$2"\n'
 
 
 def health(server):
@@ -96,7 +96,8 @@ def test_a_request_that_crashes_ranks_is_found_and_refused_and_the_innocent_comp
     ):
         prompts = [5, 6], [5, POISON_TOKEN], [7, 8]
         expected = [complete(server.ready(), prompt).json()["choices"] for prompt in prompts[::2]]
-        server.ranks[0].suspend()  # so that all three are in flight
+        for rank in server.ranks:  # so that all three are in flight
+            rank.suspend()
         replies = [pool.submit(complete, server, prompt) for prompt in prompts]
         wait_for(lambda: len(server.status()["requests"]) == 3)
         server.ranks[0].kill()

@@ -1,4 +1,4 @@
-// Runs an exchange for a GPU, on a thread that never takes the GIL. A kernel stages its piece in the
+// Runs an exchange for a GPU, on a thread whose gathers never take the GIL. A kernel stages its piece in the
 // exchange's region, rings the bell and waits for the answer, all of which fits inside a CUDA graph.
 #pragma once
 
@@ -40,8 +40,8 @@ class Proxy {
             }
         } catch (...) {
             failure_ = std::current_exception();
-            bell_.answered.store(kAborted);
         }
+        bell_.answered.store(kAborted);
     }
 
     // A GPU's write wakes nobody, so it polls: flat out within a step, and seldom once steps have stopped.

@@ -1,9 +1,9 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -23,24 +23,22 @@ from tensorfold.api.wire import JsonResponse, error_response, parse_object, read
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.leader import Leader
 from tensorfold.engine.status import status_of
-from tensorfold.errors import TensorFoldError
+from tensorfold.errors import QueueFullError, TensorFoldError
 
 LARGE_BODY_BYTES = 256 << 10
+MAX_WAITING_BYTES = 256 << 20
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(leader: Leader, api_key: str | None) -> Starlette:
-    # Tokenizing is kept off the event loop. Large bodies take turns, so that small ones never queue behind them.
-    large_bodies = ThreadPoolExecutor(1)
+    large_bodies = _LargeBodies()
 
     def posted(answer: Callable[[dict[str, Any], Intake], Response]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body, intake = await read_body(request), leader.serving().intake
-            executor = large_bodies if len(body) > LARGE_BODY_BYTES else None
-            return await asyncio.get_running_loop().run_in_executor(
-                executor, lambda: answer(parse_object(body), intake)
-            )
+            async with large_bodies.turn(request, len(body)):
+                return await asyncio.to_thread(lambda: answer(parse_object(body), intake))  # it may tokenize
 
         return endpoint
 
@@ -88,6 +86,29 @@ def build_app(leader: Leader, api_key: str | None) -> Starlette:
         middleware=[Middleware(_RequireKey, api_key)] if api_key else [],
         exception_handlers=dict.fromkeys((TensorFoldError, HTTPException, ClientDisconnect, Exception), on_error),
     )
+
+
+class _LargeBodies:
+    """They take turns at being tokenized, so that small ones never queue behind them."""
+
+    def __init__(self) -> None:
+        self._lock, self._waiting_bytes = asyncio.Lock(), 0
+
+    @contextlib.asynccontextmanager
+    async def turn(self, request: Request, size_bytes: int) -> AsyncIterator[None]:
+        if size_bytes <= LARGE_BODY_BYTES:
+            yield
+            return
+        if self._waiting_bytes + size_bytes > MAX_WAITING_BYTES:
+            raise QueueFullError(f"{MAX_WAITING_BYTES >> 20} MiB of requests wait to be read. Try again shortly.")
+        self._waiting_bytes += size_bytes
+        try:
+            async with self._lock:
+                if await request.is_disconnected():
+                    raise ClientDisconnect
+                yield
+        finally:
+            self._waiting_bytes -= size_bytes
 
 
 class _RequireKey:

@@ -22,6 +22,12 @@ class Device(msgspec.Struct, frozen=True):
     architecture: str  # with the toolchain, what the bits may depend on
     toolchain: str
     memory: Memory
+    nccl_version: int = 0
+
+    @property
+    def kind(self) -> str:
+        """Ranks give the same bits only if they agree in this."""
+        return "a CPU" if self.backend == "cpu" else f"{self.architecture} with {self.toolchain}"
 
 
 def machine_id() -> str:

@@ -30,7 +30,7 @@ def doctor(
         for link in report.links:
             typer.echo(f"{' - '.join(link.hosts)}: {'; '.join(link.cables) or 'no RoCE link'}")
         for host in report.hosts:
-            typer.echo(f"{host.name}: {host.device}, {host.toolchain}, {host.free_gib:.1f} GiB free, at {host.address}")
+            typer.echo(f"{host.name}: {host.device} ({host.kind}), {host.free_gib:.1f} GiB free, at {host.address}")
         for link in report.links:
             if link.latency_us is not None:
                 figures = f"{link.latency_us:.0f} µs for 10 KiB, {link.gb_per_s:.2f} GB/s"

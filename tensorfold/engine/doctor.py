@@ -11,17 +11,18 @@ from tensorfold.engine.settings import Settings
 from tensorfold.errors import TensorFoldError
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.messages import Surveyed
+from tensorfold.ranks.transports import LEAST_LOCKABLE_BYTES
 from tensorfold.transport import verbs
 from tensorfold.transport.network import roce_links
 
-LEAST_LOCKABLE_BYTES = LEAST_FREE_BYTES = 1 << 30
+LEAST_FREE_BYTES = 1 << 30
 FULL_SPEED_MTU = 4200  # RoCE's largest packet, with its headers
 
 
 class HostReport(msgspec.Struct):
     name: str
     device: str
-    toolchain: str
+    kind: str
     free_gib: float
     address: str
 
@@ -66,7 +67,7 @@ def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
         for name, survey in surveys.items():
             device = survey.device
             free_gib = device.memory.free_bytes / 2**30
-            report.hosts.append(HostReport(name, device.name, device.toolchain, free_gib, survey.network.address))
+            report.hosts.append(HostReport(name, device.name, device.kind, free_gib, survey.network.address))
         report.faults += faults_of(surveys)
 
         for pair in itertools.combinations(surveys, 2):
@@ -88,11 +89,9 @@ def faults_of(surveys: Mapping[str, Surveyed]) -> Iterator[Fault]:
     for name, survey in surveys.items():
         yield from _host_faults(name, survey)
     for (name, ours), (other, theirs) in itertools.combinations(surveys.items(), 2):
-        for field in ("backend", "architecture", "toolchain"):
-            if (own := getattr(ours.device, field)) != (others := getattr(theirs.device, field)):
-                fix = "Give both the same kind of GPU and the same torch, or use --device cpu."
-                yield Fault(f"{name} has {field} {own}, and {other} has {others}.", fix)
-                break
+        if ours.device.kind != theirs.device.kind:
+            fix = "Give both the same kind of GPU and the same torch, or use --device cpu."
+            yield Fault(f"{name} has {ours.device.kind}, and {other} has {theirs.device.kind}.", fix)
         links = roce_links(ours.network, theirs.network)
         if uses_roce and not links:
             fix = "Cable them, and give the two ends addresses in one subnet that no other cable uses."

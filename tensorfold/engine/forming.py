@@ -48,7 +48,7 @@ class Formation:
     schedule: Callable[[Stepper], Scheduler]
 
 
-def form(settings: Settings, served: Served, group: RankGroup, announce: Announce) -> Formation:
+def form(settings: Settings, served: Served, group: RankGroup, announce: Announce, *, is_first: bool) -> Formation:
     """`group` has been surveyed, and may lack some of the ranks that the settings ask for."""
     shares = tuple(settings.rank_shares[member.slot] for member in group.members)
     plan = _plan(settings, served.models, group, shares)
@@ -57,9 +57,15 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
     pages = plan.pages + (plan.cache_pages or 0)
     fingerprint = group.join(served.models, shares, capacity, pages, served.known_tokens, settings.cache_dir)
     announce("Loading weights")
-    pages_on_disks = group.load()
-    disk = None
+    loads, disk = group.load(), None
+    for member, loaded in zip(group.members, loads, strict=True):
+        if loaded.disk_problem is not None:
+            problem = f"{member.name} can't use {settings.cache_dir}: {loaded.disk_problem}."
+            if is_first:
+                raise StartError(f"{problem} Choose another --cache-dir.")
+            log.warning("%s", problem)  # which now only costs recomputes
     if settings.cache_dir is not None:
+        pages_on_disks = [loaded.pages_on_disk for loaded in loads if loaded.pages_on_disk is not None]
         disk = _disk_index(settings, served.models[TARGET], fingerprint.numerics_digest, pages_on_disks)
     lanes = Lanes(capacity, PagePool(plan.pages, plan.cache_pages, disk))
     rules, paces = _warm_up(settings, group, capacity, announce)

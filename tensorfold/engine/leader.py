@@ -23,6 +23,8 @@ from tensorfold.ranks.member import RankLost
 log = logging.getLogger(__name__)
 
 STOP_WAIT_S = 5
+SHORT_STARTS_BEFORE_REFUSING = 3
+REFUSING_S = 60  # and then it tries again, in case memory has come free
 STOPPING = "The server is stopping."
 
 
@@ -129,19 +131,21 @@ class Leader:
 
     def _recover(self, launcher: Launcher, roster: Roster, served: Served, rounds: Rounds) -> Formation:
         """All ranks start afresh: they load side by side, and no collective is left half done."""
+        short_starts = 0
         while True:
             try:
                 return self._form(self._start_group(launcher, roster), served, roster)
             except RankLost as lost:
                 self._note_failure(lost, roster)
-            except StartError as error:
-                if roster.is_short:
-                    self._refuse_until_a_host_returns(f"Too few hosts are left. {error}", roster, rounds)
-                else:
+            except (StartError, OSError) as error:
+                if not roster.is_short:
                     self._note_failure(error, roster)
-                    time.sleep(1)  # the old ranks' memory may not be free yet
+                elif (short_starts := short_starts + 1) >= SHORT_STARTS_BEFORE_REFUSING:
+                    self._refuse_for_a_while(f"Too few hosts are left. {error}", roster, rounds)
+                    continue
+                time.sleep(1)  # the old ranks' memory may not be free yet
 
-    def _note_failure(self, error: TensorFoldError, roster: Roster) -> None:
+    def _note_failure(self, error: Exception, roster: Roster) -> None:
         if self.inbox.closed_because is not None:
             raise UnavailableError(self.inbox.closed_because)
         self.outage = str(error).partition("\n")[0].rstrip(".")
@@ -149,17 +153,17 @@ class Leader:
         log.warning("Lost the ranks: %s", self.outage)
         roster.note_failure(error)
 
-    def _refuse_until_a_host_returns(self, reason: str, roster: Roster, rounds: Rounds) -> None:
+    def _refuse_for_a_while(self, reason: str, roster: Roster, rounds: Rounds) -> None:
         self._close_group()
         self._refusal = reason
         log.warning("%s", reason)
-        waking = select.poll()
+        waking, deadline_s = select.poll(), time.monotonic() + REFUSING_S
         waking.register(self.inbox.wake_fd)
         while True:
             rounds.fail_all(UnavailableError(reason))
-            if roster.can_grow or self.inbox.closed_because is not None:
+            self._announce("Waiting for a host")
+            if roster.can_grow or not waking.poll(max(0, deadline_s - time.monotonic()) * 1000):
                 return
-            waking.poll()
 
     def _start_group(self, launcher: Launcher, roster: Roster) -> RankGroup:
         self._close_group()
@@ -174,7 +178,7 @@ class Leader:
         return group
 
     def _form(self, group: RankGroup, served: Served, roster: Roster) -> Formation:
-        self.formation = form(self._settings, served, group, self._announce)
+        self.formation = form(self._settings, served, group, self._announce, is_first=self.formation is None)
         self.metrics.watch(self.formation.lanes, self._settings.parallel)
         roster.note_ready()
         self.outage = self._refusal = None

@@ -26,6 +26,8 @@ class Roster:
         self._launcher, self._ranks, self._on_return = launcher, ranks, on_return
         self._dropped: set[int] = set()
         self._returned: set[int] = set()
+        self._on_trial: set[int] = set()  # they have returned, but not yet been part of a start that worked
+        self._silent: set[int] = set()  # in a start since the last that worked
         self._drops: Counter[int] = Counter()
         self._failures_in_a_row = 0
         self._ready_since_s: float | None = None
@@ -37,27 +39,34 @@ class Roster:
 
     @property
     def is_short(self) -> bool:
-        return bool(self._dropped)
+        """Whether the last start lacked a host, and had none on trial to blame."""
+        return bool(self._dropped) and not self._on_trial
 
     def slots_to_start(self) -> list[int]:
+        if self._has_settled:
+            self._failures_in_a_row = 0
         self._ready_since_s = None
         while self._returned:
-            self._dropped.discard(self._returned.pop())
+            self._on_trial.add(self._returned.pop())
+        self._dropped -= self._on_trial
         return [slot for slot in range(self._ranks) if slot not in self._dropped]
 
     def note_ready(self) -> None:
-        self._ready_since_s = time.monotonic()
+        self._ready_since_s, self._on_trial, self._silent = time.monotonic(), set(), set()
 
-    def note_failure(self, error: TensorFoldError) -> None:
+    def note_failure(self, error: Exception) -> None:
         """Raises GaveUp if starting again looks hopeless."""
-        is_starting = self._ready_since_s is None
-        # New ranks that can't reach each other would fail the same way again.
-        if isinstance(error, RankLost) and is_starting and error.cause in (Cause.HOST, Cause.SILENCE):
-            self._drop(error.slot)
-            if error.cause is Cause.HOST:
-                return  # which is news of the last failure, and not another
-        is_soon = self._ready_since_s is None or time.monotonic() - self._ready_since_s <= SETTLED_AFTER_S
-        self._failures_in_a_row = self._failures_in_a_row + 1 if is_soon else 0
+        slot, cause = (error.slot, error.cause) if isinstance(error, RankLost) else (-1, None)
+        if cause is Cause.HOST:  # which is news of the last failure, and not another
+            return self._drop(slot)
+        if self._on_trial:  # the others were serving without them
+            return self._drop(*self._on_trial)
+        if cause is Cause.SILENCE and self._ready_since_s is None:
+            # Twice running is a bad link, which new ranks would only meet again.
+            if slot in self._silent and len(self._dropped) + 1 < self._ranks:
+                self._drop(slot)
+            self._silent.add(slot)
+        self._failures_in_a_row = 0 if self._has_settled else self._failures_in_a_row + 1
         if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
             raise GaveUp(
                 f"Giving up after {MAX_FAILURES_IN_A_ROW} failures in a row, "
@@ -67,11 +76,17 @@ class Roster:
     def close(self) -> None:
         self._closed.set()
 
-    def _drop(self, slot: int) -> None:
-        self._dropped.add(slot)
-        interval_s = min(LAST_PROBE_S, FIRST_PROBE_S * 2 ** self._drops[slot])
-        self._drops[slot] += 1
-        threading.Thread(target=self._watch, args=(slot, interval_s), name="tensorfold-watch", daemon=True).start()
+    @property
+    def _has_settled(self) -> bool:
+        return self._ready_since_s is not None and time.monotonic() - self._ready_since_s > SETTLED_AFTER_S
+
+    def _drop(self, *slots: int) -> None:
+        self._dropped.update(slots)
+        self._on_trial.difference_update(slots)
+        for slot in slots:
+            interval_s = min(LAST_PROBE_S, FIRST_PROBE_S * 2 ** self._drops[slot])
+            self._drops[slot] += 1
+            threading.Thread(target=self._watch, args=(slot, interval_s), name="tensorfold-watch", daemon=True).start()
 
     def _watch(self, slot: int, interval_s: float) -> None:
         while not self._closed.wait(interval_s):
@@ -79,7 +94,7 @@ class Roster:
                 contextlib.suppress(TensorFoldError, OSError),
                 contextlib.closing(self._launcher.start(slot)) as process,
             ):
-                process.prepare(log.info)
+                process.prepare(log.debug)
                 log.info("%s is back, and rejoins once no request is running", process.host)
                 self._returned.add(slot)
                 return self._on_return()

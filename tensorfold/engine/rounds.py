@@ -13,7 +13,7 @@ from tensorfold.errors import RequestError, TensorFoldError
 from tensorfold.lanes.job import STRIKES_OF_A_SUSPECT, Job, Progress
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.member import Cause, RankLost
-from tensorfold.ranks.step import DiskWork, Outcome, Part
+from tensorfold.ranks.step import DiskWork, Outcome, Part, Restored
 
 
 class Rounds:
@@ -72,7 +72,7 @@ class Rounds:
         self._unfinished_steps.popleft()
         return outcome
 
-    def run_disk_work(self, work: DiskWork) -> int:
+    def run_disk_work(self, work: DiskWork) -> Restored:
         self._deliver()
         return self._formation.group.run_disk_work(work)
 

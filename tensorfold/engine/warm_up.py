@@ -6,8 +6,9 @@ from collections.abc import Callable
 from tensorfold.backends.sampling import Sampling
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.scheduler import Pace
-from tensorfold.ranks.group import RankGroup
-from tensorfold.ranks.step import VERIFY_ROWS, Capacity, Opening, Part
+from tensorfold.ranks.group import START_SILENCE_S, RankGroup
+from tensorfold.ranks.runner import HEAD_ROWS
+from tensorfold.ranks.step import Capacity, Opening, Part
 
 CHUNK_TARGET_S = 0.125  # at the start of a prompt; deep into a long one, attention adds as much again
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
@@ -23,8 +24,8 @@ def compile_kernels(group: RankGroup, model: int, capacity: Capacity, announce: 
     most_rows = min(capacity.window, capacity.step_rows)
     for rows in sorted({min(most_rows, 2**power) for power in range(most_rows.bit_length() + 1)}):
         announce(f"kernels for {rows} {'row' if rows == 1 else 'rows'}")
-        is_decode = rows <= capacity.lanes * VERIFY_ROWS or rows > capacity.solo_rows
-        _run(group, model, capacity, rows, rows if is_decode else 1, Sampling())
+        drawn_rows = rows if rows > capacity.solo_rows else min(rows, HEAD_ROWS)  # only streams can have that many
+        _run(group, model, capacity, rows, drawn_rows, Sampling())
     for sampling in (Sampling(1.0, presence_penalty=1.0), _EVERY_RULE):
         _run(group, model, capacity, 1, 1, sampling)
 
@@ -58,4 +59,4 @@ def time_steps(
 def _run(group: RankGroup, model: int, capacity: Capacity, rows: int, drawn_rows: int, sampling: Sampling) -> None:
     pages = list(range(capacity.pages_for(rows)))
     group.start_step(model, [Part(0, 0, [0] * rows, pages, Opening(sampling), drawn_rows=drawn_rows)])
-    group.finish_step()
+    group.finish_step(START_SILENCE_S)

@@ -43,9 +43,9 @@ class DiskTier:
         if not self._lanes.grow(job, (first + len(keys)) * page_rows):
             return
         restored = self._ranks.run_disk_work(index.take_work(zip(keys, job.pages[first:], strict=False)))
-        self._lanes.advance(job, (first + restored) * page_rows)
+        self._lanes.advance(job, (first + restored.pages) * page_rows)
         if job.is_first_try:
             job.cached_tokens = job.target.computed
-        if restored < len(keys):  # the rest are suspect too, and get saved again as they are computed
-            for key in job.keys[first + restored :]:
+        if restored.pages < len(keys) and not restored.more_may_come:
+            for key in job.keys[first + restored.pages :]:  # all suspect; they are saved again as they are computed
                 index.forget(key)

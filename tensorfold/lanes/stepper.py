@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tensorfold.lanes.costs import StepCosts
-from tensorfold.ranks.step import DiskWork, Outcome, Part
+from tensorfold.ranks.step import DiskWork, Outcome, Part, Restored
 
 
 class Ranks(Protocol):
@@ -15,8 +15,8 @@ class Ranks(Protocol):
 
     def finish_step(self) -> Outcome: ...
 
-    def run_disk_work(self, work: DiskWork) -> int:
-        """While no step runs. Returns how many of the restores all ranks made."""
+    def run_disk_work(self, work: DiskWork) -> Restored:
+        """While no step runs."""
 
 
 class Stepper:

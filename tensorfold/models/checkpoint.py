@@ -64,9 +64,9 @@ class TensorRows:
                 yield block
 
     def drop_from_page_cache(self) -> None:
-        if self.size_bytes:  # zero would mean the rest of the file
-            with self.path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), self.offset_bytes, self.size_bytes, os.POSIX_FADV_DONTNEED)
+        """The whole file, which hashing it may have brought in."""
+        with self.path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def as_float32(self) -> NDArray[np.float32]:
         stored = b"".join(block.tobytes() for block in self.blocks())

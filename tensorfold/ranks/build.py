@@ -23,6 +23,13 @@ def build_id() -> str:
     return f"{metadata.version('tensorfold')}+{digest.hexdigest()[:12]}"
 
 
+def torch_version() -> str:
+    try:
+        return metadata.version("torch").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return ""
+
+
 def source_archive() -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -34,7 +41,7 @@ def source_archive() -> bytes:
 def rank_requirements() -> dict[str, list[str]]:
     """A rank needs few of the leader's packages. It gets the leader's torch, since bits follow the toolchain."""
     by_name = {re.split(r"[^\w-]", line)[0]: line for line in metadata.requires("tensorfold") or []}
-    torch = f"torch=={metadata.version('torch').partition('+')[0]}"
+    torch = f"torch=={torch_version()}"
     return {"always": [by_name[name] for name in _RANK_NEEDS], "with_torch": [torch, by_name["nvidia-ml-py"]]}
 
 

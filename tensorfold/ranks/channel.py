@@ -1,15 +1,17 @@
 """The encrypted channel between the leader and its ranks. Each group has its own keys, and no rank outlives it."""
 
+import os
 import secrets
 import time
 from typing import TypeVar
 
 import zmq
 
-from tensorfold.errors import TensorFoldError
+from tensorfold.errors import StartError, TensorFoldError
 from tensorfold.ranks import messages
 from tensorfold.transport.network import with_port
 
+SHARED_VARIABLES = "NCCL_", "TRITON_PTXAS_", "TFRANK_ROCE_"  # by how their names start
 WORKING_INTERVAL_S = 1
 HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS = 10_000, 30_000
 
@@ -27,11 +29,14 @@ class LeaderEnd:
         """Listens on that one address, or with None on an abstract socket, which no file outlives."""
         if address not in self._endpoints:
             self.socket.ipv6 = ":" in (address or "")
-            self.socket.bind(
-                f"tcp://{with_port(address, '*')}" if address else f"ipc://@tensorfold-{secrets.token_hex(8)}"
-            )
+            endpoint = f"tcp://{with_port(address, '*')}" if address else f"ipc://@tensorfold-{secrets.token_hex(8)}"
+            try:
+                self.socket.bind(endpoint)
+            except zmq.ZMQError as error:
+                raise StartError(f"Can't listen for ranks at {endpoint}: {error.strerror}.") from error
             self._endpoints[address] = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        return messages.Invitation(self._endpoints[address], self._key.decode(), secrets.token_hex(16))
+        environment = {name: value for name, value in os.environ.items() if name.startswith(SHARED_VARIABLES)}
+        return messages.Invitation(self._endpoints[address], self._key.decode(), secrets.token_hex(16), environment)
 
     def send(self, order: messages.Order, identities: list[bytes]) -> None:
         payload = messages.encode(order)

@@ -2,40 +2,54 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 
 from tensorfold.models.families import LayerCache
-from tensorfold.ranks.page_files import PageFiles
-from tensorfold.ranks.step import DiskWork
+from tensorfold.ranks.page_files import FoundPage, PageFiles
+from tensorfold.ranks.step import DiskWork, Restored
 
 log = logging.getLogger(__name__)
 
 MAX_UNWRITTEN_BYTES = 512 << 20  # saves past this are dropped
-DISK_TIMEOUT_S = 2
+DISK_TIMEOUT_S = 2  # without progress
+RESTORE_WAIT_S = 0.02  # streams wait this long for reads, which then go on while they decode
 
 
 class DiskWorker:
     def __init__(self, cache_dir: Path, caches: Sequence[LayerCache], kv_heads: range) -> None:
         self._caches, self._head_count = caches, len(kv_heads)
         page_bytes = sum(cache.page_bytes for cache in caches)
-        self.files = PageFiles(cache_dir, kv_heads, page_bytes // max(1, len(kv_heads)))
+        self._files = PageFiles(cache_dir, kv_heads, page_bytes // max(1, len(kv_heads)))
         self._max_unwritten_pages = MAX_UNWRITTEN_BYTES // max(1, page_bytes)
         self._unwritten: dict[str, list[bytes]] = {}
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
         self._writes_fail = False
+        self._reads: dict[str, Future[list[bytes] | None]] = {}  # of the last restore
+        self._awaited: tuple[str, float] | None = None  # a page that is late, and since when
 
-    def run(self, work: DiskWork) -> int:
-        """Returns how many of the restores it made."""
+    def find(self, report: Callable[[], None]) -> list[FoundPage] | None:
+        """None if this rank keeps no pages."""
+        found: list[FoundPage] = []
+        listing, count = self._readers.submit(found.extend, self._files.find()), 0
+        while not wait([listing], 5 * DISK_TIMEOUT_S).done:
+            if len(found) == count:
+                raise OSError("it does not answer")
+            count = len(found)
+            report()
+        listing.result()
+        return found if self._head_count else None
+
+    def run(self, work: DiskWork) -> Restored:
         if self._head_count == 0:
-            return len(work.restores)
+            return Restored(len(work.restores))
         for name in work.deletions:
-            self._writer.submit(self.files.delete, name)
+            self._writer.submit(self._files.delete, name)
         self._save(work.saves[: max(0, self._max_unwritten_pages - len(self._unwritten))])
-        restored = self._restore(work.restores)
+        restored = self._restore(work.restores) if work.restores else Restored(0)
         if work.then_wait:
             wait([self._writer.submit(lambda: None)], DISK_TIMEOUT_S)
         return restored
@@ -49,7 +63,7 @@ class DiskWorker:
 
     def _write(self, name: str, heads: list[bytes]) -> None:
         try:
-            self.files.write(name, heads)
+            self._files.write(name, heads)
             self._writes_fail = False
         except OSError as error:
             if not self._writes_fail and not isinstance(error, FileNotFoundError):  # another rank deleted it
@@ -58,21 +72,30 @@ class DiskWorker:
         finally:
             self._unwritten.pop(name, None)
 
-    def _restore(self, restores: list[tuple[str, int]]) -> int:
-        reads = [self._readers.submit(self._read, name) for name, _ in restores]
-        deadline_s, pages = time.monotonic() + DISK_TIMEOUT_S, []
-        for read in reads:
-            if not wait([read], max(0, deadline_s - time.monotonic())).done or (heads := read.result()) is None:
+    def _restore(self, restores: list[tuple[str, int]]) -> Restored:
+        earlier = self._reads
+        self._reads = {name: earlier.get(name) or self._readers.submit(self._read, name) for name, _ in restores}
+        for unwanted in earlier.keys() - self._reads.keys():
+            earlier[unwanted].cancel()
+        wait(self._reads.values(), RESTORE_WAIT_S)
+        pages, more_may_come = [], False
+        for name, read in self._reads.items():
+            if not read.done():
+                if self._awaited is None or self._awaited[0] != name:
+                    self._awaited = name, time.monotonic()
+                more_may_come = time.monotonic() - self._awaited[1] < DISK_TIMEOUT_S
                 break
-            pages += [heads]
-        for read in reads:
-            read.cancel()
+            if (heads := read.result()) is None:
+                break
+            pages.append(heads)
+        if not more_may_come and len(pages) < len(restores):
+            self._reads, self._awaited = {}, None  # so that a failure isn't remembered
         if pages:
             content = np.frombuffer(bytearray().join(head for heads in pages for head in heads), np.uint8)
             by_layer = content.reshape(len(pages), self._head_count, len(self._caches), -1)
             for layer, cache in enumerate(self._caches):
                 cache.write([page for _, page in restores[: len(pages)]], by_layer[:, :, layer])
-        return len(pages)
+        return Restored(len(pages), more_may_come)
 
     def _read(self, name: str) -> list[bytes] | None:
-        return self._unwritten.get(name) or self.files.read(name)
+        return self._unwritten.get(name) or self._files.read(name)

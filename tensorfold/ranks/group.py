@@ -17,8 +17,7 @@ from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.hearing import Hearing
 from tensorfold.ranks.launchers.interface import HostUnfit, Launcher
 from tensorfold.ranks.member import Cause, Member, RankLost
-from tensorfold.ranks.page_files import FoundPage
-from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Part, Step
+from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Part, Restored, Step
 from tensorfold.ranks.transports import Choice, choose_transport
 from tensorfold.transport.network import LOOPBACK, Network
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 JOIN_SILENCE_S = 30
-START_SILENCE_S = 60  # a rank can't report while it imports torch
+START_SILENCE_S = 60  # a rank can't report while it imports torch or compiles a kernel
 STEP_SILENCE_S = 25  # longer than a gather's timeout, whose error can name the rank that is stuck
 PING_INTERVAL_S, PING_SILENCE_S = 3, 10
 
@@ -72,7 +71,13 @@ class RankGroup:
             member.identity = invitation.identity.encode()
             member.process.invite(msgspec.json.encode(invitation))
         self._hearing = Hearing(self._channel, self.members, self._on_report)
-        hellos = self._hearing.collect(messages.Hello, self.members, JOIN_SILENCE_S)
+        try:
+            hellos = self._hearing.collect(messages.Hello, self.members, JOIN_SILENCE_S)
+        except RankLost as lost:
+            address = next(member.process.leader_address for member in self.members if member.slot == lost.slot)
+            if address is None or lost.cause is not Cause.SILENCE:
+                raise
+            raise RankLost(f"{lost}. Check that no firewall keeps it from {address}.", lost.slot, lost.cause) from None
 
         machines = [(hello.machine_id, hello.cores) for hello in hellos]
         for member, hello, machine in zip(self.members, hellos, machines, strict=True):
@@ -118,8 +123,7 @@ class RankGroup:
             member.state = "loading"
         return fingerprint
 
-    def load(self) -> list[list[FoundPage]]:
-        """Returns the pages on the disk of each rank that keeps some."""
+    def load(self) -> list[messages.Loaded]:
         self._send(messages.Load(), self.members)
         loads = self._collect_at_start(messages.Loaded)
         self._stop_serving_weights()
@@ -128,14 +132,14 @@ class RankGroup:
             threads = f", {survey.threads} {'thread' if survey.threads == 1 else 'threads'}"
             hardware = survey.device.name + (threads if survey.device.backend == "cpu" else "")
             log.info("%s holds %.0f MiB of weights (%s)", member.name, loaded.weight_bytes / 2**20, hardware)
-        return [loaded.pages_on_disk for loaded in loads if loaded.pages_on_disk is not None]
+        return loads
 
     def start_step(self, model: int, parts: list[Part]) -> None:
         self._send(Step(self._epoch, self._steps_started, self._layout_digest, model, parts), self.members)
         self._steps_started += 1
 
-    def finish_step(self) -> Outcome:
-        [done] = self._hearing.collect(messages.Done, self.members[:1], STEP_SILENCE_S)
+    def finish_step(self, silence_s: float = STEP_SILENCE_S) -> Outcome:
+        [done] = self._hearing.collect(messages.Done, self.members[:1], silence_s)
         if done.sequence != self._steps_finished:
             raise self.members[0].lost(
                 f"answered step {done.sequence} when {self._steps_finished} was due", Cause.ITSELF
@@ -143,9 +147,9 @@ class RankGroup:
         self._steps_finished += 1
         return done.outcome
 
-    def run_disk_work(self, work: DiskWork) -> int:
+    def run_disk_work(self, work: DiskWork) -> Restored:
         self._send(work, self.members)
-        return min(report.pages for report in self._hearing.collect(messages.Restored, self.members, STEP_SILENCE_S))
+        return min(self._hearing.collect(Restored, self.members, STEP_SILENCE_S))
 
     def idle(self, wake_fd: int) -> None:
         """Sleeps until `wake_fd` is readable or a rank has news. It notices a rank that ends or stops answering."""
@@ -174,13 +178,15 @@ class RankGroup:
     def _prepare_hosts(self, announce: Callable[[str], None]) -> None:
         with ThreadPoolExecutor(len(self.members)) as pool:
             preparing = {pool.submit(member.process.prepare, announce): member for member in self.members}
-            for done in as_completed(preparing):
-                if error := done.exception():
-                    self.kill()  # so that the others don't finish their installs first
-                    if not isinstance(error, HostUnfit):
-                        raise error
-                    preparing[done].state = "lost"
-                    raise RankLost(str(error), preparing[done].slot, Cause.HOST)
+            try:
+                for done in as_completed(preparing):
+                    done.result()
+            except BaseException as error:
+                self.kill()  # so that the others don't finish their installs first
+                if not isinstance(error, HostUnfit):
+                    raise
+                preparing[done].state = "lost"
+                raise RankLost(str(error), preparing[done].slot, Cause.HOST) from None
 
     def _leader_address(self, member: Member) -> str:
         """A rank beside the leader faces its peers by the address at which they reach the leader."""

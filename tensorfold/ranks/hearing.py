@@ -69,6 +69,8 @@ class Hearing:
             while not failure.by_itself and (ready := self._poll_until(deadline_s)):
                 if (other := self._receive(ready)) and isinstance(other[1], messages.Failed) and other[1].by_itself:
                     heard, failure = other, other[1]
+            if failure.awaited_rank is not None:
+                raise self._members[failure.awaited_rank].lost(f"is silent: {failure.reason}", Cause.SILENCE)
             raise heard[0].lost(f"failed: {failure.reason}", Cause.ITSELF if failure.by_itself else Cause.SILENCE)
         if heard:
             self._on_report(*heard)

@@ -65,16 +65,15 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
         loaded.append((shard, load_model(shard)))
     runners = [Runner(*each, capacity, assigned.pages, assigned.known_tokens) for each in loaded]
 
-    disk, found = None, None
+    disk, found, disk_problem = None, None, None
     if assigned.cache_dir is not None:
         shard, target = loaded[TARGET]
         disk = DiskWorker(Path(assigned.cache_dir).expanduser(), target.caches, shard.layout.kv_heads(rank))
-        if shard.layout.kv_heads(rank):
-            found = []
-            for page in disk.files.find():
-                found.append(page)
-                leader.still_working("is listing the pages on disk")
-    leader.send(messages.Loaded(backend.weight_bytes, found))
+        try:
+            found = disk.find(lambda: leader.still_working("is listing the pages on disk"))
+        except OSError as error:
+            found, disk_problem = [], error.strerror or str(error)
+    leader.send(messages.Loaded(backend.weight_bytes, found, disk_problem))
 
     vocab_sizes = [model.spec.vocab_size for model in models]
     rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, assigned.pages, vocab_sizes)

@@ -15,7 +15,7 @@ from tensorfold.backends.device import Device
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.page_files import FoundPage
-from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Step
+from tensorfold.ranks.step import Capacity, DiskWork, Outcome, Restored, Step
 from tensorfold.ranks.weights.wire import Access
 from tensorfold.transport.network import Network
 
@@ -24,8 +24,9 @@ class Invitation(msgspec.Struct, frozen=True):
     """A line of JSON on the rank's standard input, where other users can't read it."""
 
     endpoint: str
-    leader_key: str  # for CURVE. It never crosses the wire, so only those who are invited can connect.
+    leader_key: str  # for CURVE. The channel never reveals it, so only those who are invited can connect.
     identity: str  # the leader ignores any other
+    environment: dict[str, str]  # the user's settings on the leader, for hosts that lack their own
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -121,12 +122,7 @@ class Working(_Message, frozen=True):
 class Loaded(_Message, frozen=True):
     weight_bytes: int
     pages_on_disk: list[FoundPage] | None  # None from a rank that keeps none
-
-
-class Restored(_Message, frozen=True):
-    """Every rank's answer to DiskWork."""
-
-    pages: int
+    disk_problem: str | None = None
 
 
 class Done(_Message, frozen=True):
@@ -139,6 +135,7 @@ class Done(_Message, frozen=True):
 class Failed(_Message, frozen=True):
     reason: str
     by_itself: bool  # and not for want of another rank
+    awaited_rank: int | None = None  # if it timed out
 
 
 Order = Survey | Assign | Load | Shared | WeightsAt | Measure | Ping | Step | DiskWork

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import msgspec
 
-from tensorfold.errors import StartError
 from tensorfold.ranks.step import PAGE_NAME
 
 FORMAT_VERSION = 1
@@ -37,15 +36,16 @@ def header_for(name: str, head: int, content: bytes) -> bytes:
 class PageFiles:
     def __init__(self, cache_dir: Path, heads: range, head_bytes: int) -> None:
         self._folder, self._heads, self._head_bytes = cache_dir / f"pages-v{FORMAT_VERSION}", heads, head_bytes
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if self._folder.stat().st_uid != os.geteuid():
-                raise PermissionError(0, "it belongs to another user")
-            self._folder.chmod(0o700)  # keys and values give a conversation away
-        except OSError as error:
-            raise StartError(f"Can't use {self._folder}: {error.strerror}. Choose another --cache-dir") from error
+
+    def make_folder(self) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        if (facts := self._folder.stat()).st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if facts.st_mode & 0o077:  # keys and values give a conversation away
+            self._folder.chmod(0o700)
 
     def find(self) -> Iterator[FoundPage]:
+        self.make_folder()
         for page in self._folder.iterdir():
             with contextlib.suppress(OSError):
                 if PAGE_NAME.fullmatch(page.name):
@@ -55,6 +55,7 @@ class PageFiles:
 
     def write(self, name: str, heads: list[bytes]) -> None:
         """No fsync: the checksum catches what a power cut tears."""
+        self.make_folder()  # which may have been deleted since
         if shutil.disk_usage(self._folder).free < FREE_FLOOR_BYTES:
             raise OSError(f"less than {FREE_FLOOR_BYTES >> 30} GiB is free on {self._folder}")
         (self._folder / name).mkdir(0o700, exist_ok=True)

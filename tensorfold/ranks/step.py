@@ -63,6 +63,13 @@ class DiskWork(msgspec.Struct, frozen=True, tag=True):
     then_wait: bool = False  # until all saves are written
 
 
+class Restored(msgspec.Struct, frozen=True, tag=True, order=True):
+    """Every rank's answer to DiskWork. The least stands for all."""
+
+    pages: int
+    more_may_come: bool = False  # the next is still being read, and hasn't failed
+
+
 class Capacity(msgspec.Struct, frozen=True):
     """The sizes that a rank's buffers are made for."""
 

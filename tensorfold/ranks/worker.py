@@ -4,8 +4,8 @@ import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # before NumPy starts threads that nothing here uses
 
-import importlib.util
 import logging
+import re
 import resource
 import sys
 import threading
@@ -18,7 +18,7 @@ import zmq
 from tensorfold.backends.device import machine_id
 from tensorfold.errors import TensorFoldError
 from tensorfold.ranks import messages
-from tensorfold.ranks.build import build_id
+from tensorfold.ranks.build import build_id, torch_version
 from tensorfold.ranks.channel import RankEnd, due
 from tensorfold.ranks.hardware import claim
 from tensorfold.ranks.heat import READING_INTERVAL_S, HeatGuard
@@ -57,7 +57,7 @@ def _run_steps(leader: RankEnd, rank: LoadedRank, heat: HeatGuard) -> NoReturn:
             leader.send(messages.Pong())
         elif isinstance(order, DiskWork) and rank.disk is not None:
             rank.rules.accept_disk_work(order)
-            leader.send(messages.Restored(rank.disk.run(order)))
+            leader.send(rank.disk.run(order))
         else:
             step = due(order, Step)
             rank.rules.accept(step)
@@ -81,20 +81,26 @@ def _exit_with_the_leader(leader: RankEnd) -> NoReturn:
 
 def main() -> None:
     if sys.argv[1:] == ["--build"]:
-        return print(build_id(), "torch" if importlib.util.find_spec("torch") else "")
+        return print(build_id(), torch_version())
     if sys.stdin.isatty():
         sys.exit("`tfrank launch` starts this program. It has no use alone.")
     if not (line := sys.stdin.buffer.readline().strip()):
         return None
     logging.getLogger("tensorfold").addHandler(logging.StreamHandler())
     logging.getLogger("tensorfold").setLevel(logging.INFO)
-    leader = RankEnd(msgspec.json.decode(line, type=messages.Invitation))
+    invitation = msgspec.json.decode(line, type=messages.Invitation)
+    for name, value in invitation.environment.items():
+        os.environ.setdefault(name, value)
+    leader = RankEnd(invitation)
     lifeline = threading.Thread(target=_exit_with_the_leader, args=(leader,))
     lifeline.start()
     try:
         serve(leader)
+    except TimeoutError as error:
+        awaited = re.match(r"rank (\d+)", str(error))  # as every transport's timeout begins
+        leader.send(messages.Failed(str(error), by_itself=False, awaited_rank=int(awaited[1]) if awaited else None))
     except (TensorFoldError, OSError) as error:
-        leader.send(messages.Failed(str(error), by_itself=not isinstance(error, TimeoutError | ConnectionError)))
+        leader.send(messages.Failed(str(error), by_itself=not isinstance(error, ConnectionError)))
     except Exception as error:
         traceback.print_exc()
         leader.send(messages.Failed(repr(error), by_itself=True))

@@ -14,6 +14,7 @@ from tensorfold.transport.nccl_settings import nccl_settings
 from tensorfold.transport.network import Network, family_of
 
 STORE_TIMEOUT = timedelta(seconds=50)
+NCCL_TIMEOUT = timedelta(minutes=10)  # it aborts the process, which looks like a crash, so the leader must be first
 SIZE_BYTES, FIRST_ROUND_BYTES = 8, 8 << 10
 
 
@@ -22,7 +23,7 @@ def join(meeting: Meeting, library: str) -> None:
     networks, address = meeting.share(meeting.network, Network), meeting.network.address
     settings = {"GLOO_SOCKET_IFNAME": meeting.network.interface_name}
     if library == "nccl":
-        settings |= nccl_settings(networks, meeting.rank, torch.cuda.nccl.version()[:3])
+        settings |= nccl_settings(networks, meeting.rank)
     os.environ.update({name: value for name, value in settings.items() if name not in os.environ})
 
     # Left to itself, the store would listen on every interface.
@@ -37,7 +38,7 @@ def join(meeting: Meeting, library: str) -> None:
         store=torch.distributed.PrefixStore(prefix, store),
         rank=meeting.rank,
         world_size=meeting.ranks,
-        timeout=timedelta(seconds=meeting.timeout_s),
+        timeout=NCCL_TIMEOUT if library == "nccl" else timedelta(seconds=meeting.timeout_s),
     )
 
 
@@ -62,10 +63,14 @@ def connect(meeting: Meeting) -> Exchange:
     return CallbackExchange(meeting.setup(region), gather)
 
 
+def all_gather_into(pieces: torch.Tensor, piece: torch.Tensor) -> None:
+    try:
+        torch.distributed.all_gather_into_tensor(pieces, piece)
+    except RuntimeError as error:
+        raise ConnectionError(f"{torch.distributed.get_backend()} lost a rank: {str(error).splitlines()[0]}") from error
+
+
 def _all_gather(piece: torch.Tensor) -> torch.Tensor:
     pieces = piece.new_empty((torch.distributed.get_world_size(), len(piece)))
-    try:
-        torch.distributed.all_gather_into_tensor(pieces.view(-1), piece)
-    except RuntimeError as error:
-        raise ConnectionError(f"gloo lost a rank: {str(error).splitlines()[0]}") from error
+    all_gather_into(pieces.view(-1), piece)
     return pieces

@@ -38,11 +38,13 @@ class Network(msgspec.Struct, frozen=True):
     address: str = LOOPBACK  # the one that reaches the leader
     interfaces: tuple[Interface, ...] = ()
     ports: tuple[RocePort, ...] = ()
+    has_infiniband: bool = False
 
     @classmethod
     def of_this_host(cls, leader_address: str, rdma: Path = Path("/sys/class/infiniband")) -> "Network":
         found = tuple(interfaces())
-        return cls(address_towards(leader_address), found, tuple(_roce_ports(rdma, found)))
+        has_infiniband = any(_is_up(port, "InfiniBand") for port in rdma.glob("*/ports/*"))
+        return cls(address_towards(leader_address), found, tuple(_roce_ports(rdma, found)), has_infiniband)
 
     @property
     def interface_name(self) -> str:
@@ -109,8 +111,7 @@ def _roce_ports(rdma: Path, found: tuple[Interface, ...]) -> Iterator[RocePort]:
     allowed = os.environ.get(DEVICES_VARIABLE, "").replace(",", " ").split()
     for port in sorted(rdma.glob("*/ports/*")):
         device = port.parents[1].name
-        is_up = _read(port / "link_layer") == "Ethernet" and "ACTIVE" in _read(port / "state")
-        if not is_up or (allowed and device not in allowed):
+        if not _is_up(port, "Ethernet") or (allowed and device not in allowed):
             continue
         name = _read(port / "gid_attrs/ndevs/0")
         with_gid = (
@@ -123,6 +124,10 @@ def _roce_ports(rdma: Path, found: tuple[Interface, ...]) -> Iterator[RocePort]:
         )
         without_gid = next((each for each in found if each.name == name and ":" not in each.address), None), None
         yield RocePort(device, int(port.name), name, *next(with_gid, without_gid))
+
+
+def _is_up(port: Path, link_layer: str) -> bool:
+    return _read(port / "link_layer") == link_layer and "ACTIVE" in _read(port / "state")
 
 
 def _read(path: Path) -> str:

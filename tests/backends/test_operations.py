@@ -22,7 +22,8 @@ def test_a_product_is_right_whatever_the_rows_shard_and_threads(target, outputs,
     for dtype in target.weight_dtypes:
         weights = Weights.random(np.random.default_rng(1), (outputs, inputs), dtype)
         expected = product(target.reference(), x, weights, bias)
-        np.testing.assert_allclose(expected, x @ weights.tensor.double().numpy().T + bias, atol=5e-7 * inputs + 1e-6)
+        exact = x @ weights.tensor.double().numpy().T + bias
+        np.testing.assert_allclose(expected, exact, atol=target.product_error * inputs + 1e-6)
 
         for rows in (*range(1, 18), 25, 64, 65, 128, 129, len(x)):  # the edges of every tile
             assert_same_bits(product(target.lone(threads=1 + rows % 3), x[-rows:], weights, bias), expected[-rows:])

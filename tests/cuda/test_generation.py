@@ -1,5 +1,7 @@
 """A model through the whole CUDA backend: against transformers, and across the exactness table."""
 
+import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from tensorfold import Engine, StartError
 from tests.support.checkpoints import REAL_TEXT, reference_logprobs, save_llama
 from tests.support.exactness import bits
 from tests.support.ranks import on_each
+from tests.support.server import wait_for
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -70,18 +73,30 @@ def test_prompts_and_replies_agree_with_transformers(setup, baseline):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"tp": 1, "chunk": 7}, {"tp": 2, "transport": "gloo"}, {"shares": [9, 1, 4], "chunk": 200, "chunk_solo": 0}],
-    ids=["one rank, small chunks", "two ranks over torch.distributed", "three uneven ranks"],
+    [
+        {"tp": 2, "transport": "gloo", "chunk": 7},
+        {"shares": [9, 1, 4], "chunk": 200, "chunk_solo": 0},  # over NCCL, where there are enough GPUs
+    ],
+    ids=["two ranks over torch.distributed", "three uneven ranks"],
 )
 def test_concurrent_and_resumed_replies_have_the_same_bits_on_any_ranks(setup, baseline, settings):
-    if setup.on_gpu:
-        settings = settings | {"transport": "auto"}  # NCCL where there are enough GPUs
     with setup.engine(**settings) as engine:
         replies = on_each(lambda request: setup.ask(engine, request), setup.requests)
         assert [bits(reply) for reply in replies] == [bits(reply) for reply in baseline]
         resumed = setup.ask(engine, setup.requests[0], score_prompt=False)
         assert resumed.cached_tokens > 0
         assert [value.hex() for value in resumed.logprobs] == [value.hex() for value in baseline[0].logprobs]
+
+
+def test_new_ranks_resume_from_disk_with_gathers_staged_over_tcp(setup, baseline, tmp_path):
+    with setup.engine(tp=2, transport="tcp", cache_dir=tmp_path, parallel=1) as engine:
+        setup.ask(engine, setup.requests[0], score_prompt=False)
+        wait_for(lambda: list(tmp_path.glob("*/*/1")))
+        os.kill(engine._leader.group.members[1].pid, signal.SIGKILL)
+        wait_for(lambda: engine._leader.outage)
+        reply = setup.ask(engine, setup.requests[0], score_prompt=False)
+    assert reply.cached_tokens > 0
+    assert [value.hex() for value in reply.logprobs] == [value.hex() for value in baseline[0].logprobs]
 
 
 def test_drafted_replies_have_the_same_bits(setup, baseline, monkeypatch):

@@ -1,5 +1,6 @@
 """A real Ray cluster of three nodes. It tries outside addresses unasked, so its namespaces have no route."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,18 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from tensorfold import Engine
+from tests.support.checkpoints import ROOT
 from tests.support.lab import Lab
 from tests.support.server import Server, is_gone, wait_for
-from tests.support.streams import COMMON, REQUESTS, Streams, undisturbed
+from tests.support.streams import Streams
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 RAY = Path(sys.executable).with_name("ray")
-JOB = f"""
-import sys, tensorfold
-with tensorfold.Engine(sys.argv[1], tp=2, ray=True) as engine:
-    print("hash", engine.generate({REQUESTS[1][0]!r}, **{COMMON | REQUESTS[1][1]!r}).token_sha256)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +68,16 @@ def test_ranks_on_three_nodes_give_one_ranks_bits_also_after_a_kill_and_are_rele
 
 
 def test_an_engine_in_a_submitted_job(lab, leaders_model):
-    (lab.folder / "job.py").write_text(JOB)
-    submit = RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--"
-    result = subprocess.run(
-        [*submit, sys.executable, lab.folder / "job.py", leaders_model], capture_output=True, text=True
-    )
-    assert f"hash {undisturbed()[1][0]}" in result.stdout, result.stdout + result.stderr
-    assert result.returncode == 0
+    (lab.folder / "prompts").write_text("What is the capital of France?\n\nName a river.\n")
+    submit = RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--working-dir", ROOT / "deploy", "--"
+    job = sys.executable, "ray_job.py", lab.folder / "prompts", "--model", leaders_model, "--max-tokens", "12"
+    result = subprocess.run([*submit, *job], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    replies = [json.loads(line) for line in result.stdout.splitlines() if line.startswith('{"prompt"')]
+    with Engine(leaders_model) as engine:
+        questions = [[{"role": "user", "content": reply["prompt"]}] for reply in replies]
+        expected = [engine.generate(question, temperature=0, max_tokens=12).token_sha256 for question in questions]
+    assert ([reply["token_sha256"] for reply in replies], len(replies)) == (expected, 2)
 
 
 def test_replies_outlast_a_lost_node_and_no_rank_outlasts_a_killed_leader(lab, leaders_model):

@@ -1,6 +1,7 @@
 """Three hosts over real ssh. The leader is on a, which alone has the weights, and c has no tfrank."""
 
 import json
+import logging
 import re
 import shutil
 import socket
@@ -12,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tensorfold import Engine
 from tensorfold.ranks.build import rank_requirements
+from tensorfold.ranks.channel import LeaderEnd
 from tests.support.checkpoints import ROOT
 from tests.support.lab import Lab, run
 from tests.support.server import TFRANK, Server, is_gone, wait_for
@@ -99,6 +102,17 @@ def test_gloo_alone_with_a_host_twice_and_only_damaged_weights_sent_again(lab, l
         assert sum(map(int, re.findall(r"Received (\d+) MiB", server.log))) <= 2
         assert not any(place.startswith(("0.0.0.0", "*", "[::]")) for name in "ab" for place in lab.listeners_on(name))
         Streams(server).assert_undisturbed()
+
+
+def test_no_secret_is_on_a_command_line_in_an_environment_or_in_the_log(lab, tiny_model, monkeypatch, caplog):
+    invitations, invite = [], LeaderEnd.invite
+    monkeypatch.setattr(LeaderEnd, "invite", lambda *given: invitations.append(invite(*given)) or invitations[-1])
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    with caplog.at_level(logging.DEBUG), Engine(tiny_model, hosts="a,b", ssh=lab.ssh):
+        visible = caplog.text + "".join(f"{each.cmdline()} {each.environ()}" for each in leftovers(lab))
+    assert "tfrank-rank" in visible
+    assert [(each.leader_key in visible, each.identity in visible) for each in invitations] == [(False, False)] * 2
+    assert invitations[1].environment["NCCL_DEBUG"] == "WARN"
 
 
 def assert_fails_and_leaves_nothing(lab, server, pattern):

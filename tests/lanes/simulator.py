@@ -24,7 +24,7 @@ from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.lanes.scheduler import Pace, Scheduler
 from tensorfold.lanes.stepper import Stepper
-from tensorfold.ranks.step import DRAFTER, LAST_DRAWN, TARGET, Capacity, Outcome, Step
+from tensorfold.ranks.step import DRAFTER, LAST_DRAWN, TARGET, Capacity, Outcome, Restored, Step
 from tensorfold.ranks.step_rules import StepRules
 
 VOCABULARY = 12
@@ -67,6 +67,7 @@ class FakeRanks:
         self.seconds = {TARGET: lambda rows: 0.03 + 0.002 * rows, DRAFTER: lambda rows: 0.005 + 0.0003 * rows}
         self.before_step = lambda model, parts: None
         self.steps, self.seen, self.disk, self.loss_rate = 0, Counter(), {}, 0.0
+        self.slow_disk_rate = 0.0
         self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
         self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
         self.disk_fault_rate, self.drafter_error_rate = disk_fault_rate, drafter_error_rate
@@ -91,20 +92,24 @@ class FakeRanks:
     def run_disk_work(self, work):
         assert not self._outcomes, "disk work began during a step"
         self._rules.accept_disk_work(work)
+        if self._rng.random() < self.loss_rate:
+            raise RanksLost
         for name in work.deletions:
             self.disk.pop(name, None)
         for name, page in work.saves:
             if self._rng.random() >= self.disk_fault_rate:  # or else the disk is full
                 self.disk[name] = [self._contents[TARGET, page, row] for row in range(self._page_rows)]
         for restored, (name, page) in enumerate(work.restores):
+            if self._rng.random() < self.slow_disk_rate:
+                return Restored(restored, more_may_come=True)
             fails = name not in self.disk or self._rng.random() < self.disk_fault_rate
             # Another rank may have got further than the one that failed.
             rows = [(-1, -1)] * self._page_rows if fails else self.disk[name]
             self._contents.update({(TARGET, page, row): content for row, content in enumerate(rows)})
             self.seen["failed restores" if fails else "restores"] += 1
             if fails:
-                return restored
-        return len(work.restores)
+                return Restored(restored)
+        return Restored(len(work.restores))
 
     def _run_part(self, model, part):
         if part.opening:
@@ -183,7 +188,7 @@ class Simulation:
         self.pool = PagePool(self.lane_pages, self.cache_pages, index)
         self.ranks = FakeRanks(self.capacity, self.pool.total, rng, rng.choice([0, 0.1]), rng.choice([0, 0.3, 1]))
         self.ranks.before_step, self.ranks.seen, self.ranks.disk = self.check_fill_order, self.seen, self.disk
-        self.ranks.loss_rate = 0.03 if self.losses_to_come else 0
+        self.ranks.loss_rate, self.ranks.slow_disk_rate = 0.03 if self.losses_to_come else 0, rng.choice([0, 0.3])
         sources = [name for name in ("copies", "model") if rng.random() < 0.6]
         self.scheduler = make_scheduler(self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources)
         self.lanes = self.scheduler.lanes

@@ -51,7 +51,7 @@ class Target:
 
 class Cpu(Target):
     weight_dtypes = "BF16", "F16", "F32"
-    exp_error, trig_error, attention_error = 5e-7, 2e-7, 1e-5
+    product_error, exp_error, trig_error, attention_error = 3e-7, 5e-7, 2e-7, 1e-5
 
     def __init__(self, path):
         self.path = path
@@ -90,6 +90,7 @@ class WaitingWire:
 
 
 class Cuda(Target):
+    product_error = 3e-6  # for each input: tensor cores truncate their sums
     exp_error, trig_error = 2e-5, 5e-7  # exp goes by way of a float32 product and exp2
 
     def __init__(self, dtype, interpreted):

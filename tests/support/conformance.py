@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import traceback
+from pathlib import Path
 
 from tensorfold.transport.connect import connect
 from tensorfold.transport.meeting import Meeting
@@ -31,6 +32,11 @@ def gather_and_check(exchange, gathers, large=False):
             assert exchange.piece(rank, len(expected)) == expected, f"gather {gather} differs from rank {rank}'s piece"
 
 
+def is_mapped(pid, address):
+    spans = (line.split()[0].split("-") for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
 def be_a_rank(transport, rank, ranks, pipe, small_gathers, timeout_s):
     def share(note):
         pipe.send(note)
@@ -42,6 +48,9 @@ def be_a_rank(transport, rank, ranks, pipe, small_gathers, timeout_s):
     if (child := os.fork()) == 0:  # it holds on to our memory, so that our writes would copy it
         signal.pause()
     try:
+        if transport == "roce":  # newer kernels would let a missing MADV_DONTFORK pass
+            assert is_mapped("self", exchange.slots.ctypes.data)
+            assert not is_mapped(child, exchange.slots.ctypes.data)
         gather_and_check(exchange, range(3), large=True)
         gather_and_check(exchange, range(20))
     finally:

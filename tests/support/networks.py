@@ -18,8 +18,8 @@ def gb10(number, subnets, mtu=9000):
     return Network(lan.address, (lan, *fast), ports)
 
 
-def surveyed(network, **changes):
-    device = Device("cuda", "NVIDIA GB10", "sm_121", "Triton", Memory(network.address, 110 << 30, 0.05))
+def surveyed(network, nccl_version=22907, **changes):
+    device = Device("cuda", "NVIDIA GB10", "sm_121", "Triton", Memory(network.address, 110 << 30, 0.05), nccl_version)
     return Surveyed(
         **{"device": device, "threads": 1, "network": network, "has_verbs": True, "lockable_bytes": None} | changes
     )

@@ -10,8 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
-import openai
 import psutil
 
 TFRANK = str(Path(sys.executable).with_name("tfrank"))
@@ -55,6 +53,9 @@ class Server(contextlib.AbstractContextManager):
         return Path(self._log.name).read_text()
 
     def ready(self):
+        import httpx  # late, so that the GPU check needs neither
+        import openai
+
         wait_for(lambda: "Ready in" in self.log or self.process.poll() is not None, timeout_s=280)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"http://\S+", self.log.partition("Ready in")[2])[0]

@@ -31,22 +31,32 @@ def test_the_fastest_shared_subnet_comes_first_and_a_docker_bridge_never():
     assert Network("10.1.1.1", (docker,)).addresses_for(Network("10.2.2.2", (docker,))) == ["10.1.1.1"]
 
 
-def test_a_ring_gets_its_nccl_settings_or_a_refusal():
-    settings = nccl_settings(RING, 1, (2, 30, 7))
-    assert (settings["NCCL_IB_SUBNET_AWARE_ROUTING"], settings["NCCL_SOCKET_IFNAME"]) == ("1", "=enP7s7")
-    assert settings["NCCL_IB_HCA"] == "=" + ",".join(DEVICES)
-    assert "NCCL_IB_SUBNET_AWARE_ROUTING" not in nccl_settings(SWITCH, 1, (2, 28, 9))
-    with pytest.raises(StartError, match=r"2\.30\.7 .* 2\.29\.7\. Use --transport roce"):
-        nccl_settings(RING, 1, (2, 29, 7))
+def test_only_a_ring_gets_nccls_ring_settings():
+    settings = nccl_settings(RING, 1)
+    assert (settings["NCCL_IB_SUBNET_AWARE_ROUTING"], settings["NCCL_IB_HCA"]) == ("1", "=" + ",".join(DEVICES))
+    assert nccl_settings(SWITCH, 1) == {"NCCL_SOCKET_IFNAME": "=enP7s7"}
 
 
-def test_auto_takes_roce_where_all_have_it_and_says_why_not():
+@pytest.mark.parametrize(
+    ("networks", "changes", "name", "reason"),
+    [
+        (RING, {}, "roce", "every two"),
+        (RING, {"has_verbs": False}, "tcp", "a ring needs NCCL 2.30.7 or later, and torch loads 2.29.7"),
+        (RING, {"has_verbs": False, "nccl_version": 23007}, "nccl", "a lacks pyverbs"),
+        ([*RING[:2], gb10(3, [5, 6])], {"nccl_version": 23007}, "tcp", "NCCL would try them"),
+        (SWITCH, {"lockable_bytes": 8 << 20}, "nccl", "lock only 8 MiB"),
+        ([replace(network, has_infiniband=True) for network in SWITCH], {}, "nccl", "InfiniBand"),
+    ],
+)
+def test_auto_takes_a_transport_that_can_start_and_says_why(networks, changes, name, reason):
+    choice = choose_transport("auto", "abc", [surveyed(network, **changes) for network in networks], one_host=False)
+    assert (choice.name, reason in choice.reason) == (name, True)
+
+
+def test_a_named_transport_that_cannot_start_is_an_error():
     def choose(asked, last):
         return choose_transport(asked, "abc", [*map(surveyed, RING[:2]), last], one_host=False)
 
-    assert choose("auto", surveyed(RING[2])).name == "roce"
-    name, reason = choose("auto", surveyed(RING[2], has_verbs=False))
-    assert (name, "c lacks pyverbs" in reason) == ("nccl", True)
     with pytest.raises(StartError, match="no RoCE port of b shares a subnet with one of c"):
         choose("roce", surveyed(gb10(3, [5, 6])))
     with pytest.raises(StartError, match="several hosts"):
@@ -66,7 +76,11 @@ def with_first_port(**changes):
         (surveyed(RING[2], has_verbs=False), "pyverbs", "python3-pyverbs"),
         (with_first_port(gid_index=None), "no RoCE v2 GID for 10.0.5.3", "down and up"),
         (with_first_port(gid_index=None, interface=None), "no IPv4 address", "Give en0"),
-        (surveyed(RING[2], device=replace(surveyed(RING[2]).device, toolchain="Older")), "c has Older", "same torch"),
+        (
+            surveyed(RING[2], device=replace(surveyed(RING[2]).device, toolchain="Older")),
+            "c has sm_121 with Older",
+            "same torch",
+        ),
     ],
 )
 def test_doctor_finds_each_fault_and_gives_its_fix(third, what, fix):

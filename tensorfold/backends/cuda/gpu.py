@@ -1,7 +1,9 @@
 """The GPU that a rank owns: what it is, how much room it has, and how hot it runs."""
 
 import contextlib
+import ctypes
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,9 +64,11 @@ class Gpu:
         in_host_memory = self.unified or not self.is_real
         free_bytes = memory.available_bytes() if in_host_memory else torch.cuda.mem_get_info(self.place)[0]
         free_bytes -= UNIFIED_RESERVE_BYTES if self.unified else DISCRETE_RESERVE_BYTES
-        toolchain = f"Triton {triton.__version__}, torch {torch.__version__}"
+        toolchain = (
+            f"Triton {triton.__version__}, torch {torch.__version__.partition('+')[0]}, CUDA {torch.version.cuda}"
+        )
         room = Memory(self.uuid, max(0, free_bytes), GPU_RESERVED_SHARE)
-        return Device("cuda", self.name, self.architecture, toolchain, room)
+        return Device("cuda", self.name, self.architecture, toolchain, room, _loaded_nccl_version())
 
     def temperature_c(self) -> float | None:
         with contextlib.suppress(pynvml.NVMLError):
@@ -98,3 +102,11 @@ class Gpu:
     def wait(self) -> None:
         if self.is_real:
             torch.cuda.current_stream().synchronize()
+
+
+def _loaded_nccl_version() -> int:
+    """torch's own figure is the one that it was compiled against, whichever is installed."""
+    version = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(version))
+    return version.value

@@ -8,7 +8,6 @@ from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.interface import Indices
 
 MAX_GRAPH_ROWS = 128
-OPERATIONS_A_REPORT = 8
 INPUTS_PER_ROW = 16  # room for all the indices of a step, so that they cross in one copy
 ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is aligned otherwise
 
@@ -56,7 +55,6 @@ class Recording:
             self._graphs[rows] = graph
 
     def _launch(self, rows: int) -> None:
-        for count, operation in enumerate(self.operations):
+        for operation in self.operations:
             operation(rows)
-            if count % OPERATIONS_A_REPORT == 0:
-                self._on_progress()
+            self._on_progress()

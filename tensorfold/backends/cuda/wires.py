@@ -10,6 +10,7 @@ from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import staging
 from tensorfold.backends.cuda.kernels.rowwise import join_pieces
 from tensorfold.backends.interface import Bounds
+from tensorfold.transport.distributed import all_gather_into
 
 
 class Wire(Protocol):
@@ -32,7 +33,7 @@ class DistributedWire:
         self.fits_in_graphs = torch.distributed.get_backend() == "nccl"
 
     def all_gather(self, piece: torch.Tensor, pieces: torch.Tensor) -> None:
-        torch.distributed.all_gather_into_tensor(pieces, piece)
+        all_gather_into(pieces, piece)
 
     def check(self) -> None:
         pass  # it raises, or hangs until the leader ends the rank

@@ -29,7 +29,7 @@ class Unfit(Exception):
     pass
 
 
-def tell(kind: str, detail: str = "") -> None:
+def tell(kind: str, detail: Any = "") -> None:
     print(NEWS_MARK + json.dumps([kind, detail]), flush=True)
 
 
@@ -46,22 +46,26 @@ def output_of(*command: str) -> str:
         return ""
 
 
+def network_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/thread-self/ns/net")
+
+
 def needs_torch(request: dict[str, str]) -> bool:
     has_gpu = request["device"] == "auto" and "GPU" in output_of("nvidia-smi", "-L")
     return has_gpu or request["device"] == "cuda" or request["transport"] in ("nccl", "gloo")
 
 
-def is_match(program: Path, build: str, with_torch: bool) -> bool:
+def is_match(program: Path, build: str, torch_version: str | None) -> bool:
     facts = output_of(str(program), "--build").split()
-    return facts[:1] == [build] and ("torch" in facts or not with_torch)
+    return facts[:1] == [build] and (torch_version is None or facts[1:] == [torch_version])
 
 
 def find_or_install(request: dict[str, str]) -> Path:
-    build, with_torch = request["build"], needs_torch(request)
+    build, torch_version = request["build"], request["torch"] if needs_torch(request) else None
     private = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensorfold/environments" / build
     folders = [*os.get_exec_path(), str(Path.home() / ".local/bin"), request["leader_bin"], str(private / "bin")]
     for program in (Path(folder, PROGRAM) for folder in folders):
-        if is_match(program, build, with_torch):
+        if is_match(program, build, torch_version):
             return program
 
     private.parent.mkdir(parents=True, exist_ok=True)
@@ -69,9 +73,9 @@ def find_or_install(request: dict[str, str]) -> Path:
         while not try_to_lock(lock):  # a host may be listed twice
             tell("progress", "Waiting for another rank's install")
             time.sleep(1)
-        if not is_match(program, build, with_torch):
-            install(private, with_torch)
-    if not is_match(program, build, with_torch):
+        if not is_match(program, build, torch_version):
+            install(private, torch_version is not None)
+    if not is_match(program, build, torch_version):
         raise Unfit(f"The install in {private} does not run. Remove it, and try again.")
     return program
 
@@ -144,7 +148,8 @@ def main() -> int:
     except (Unfit, OSError) as error:
         tell("unfit", str(error))
         return 1
-    tell("ready", os.environ.get("SSH_CONNECTION", ""))
+    addresses = output_of("hostname", "--all-ip-addresses").split()
+    tell("ready", [network_id(), os.environ.get("SSH_CONNECTION", "").split(), addresses])
     return mind(program)
 
 

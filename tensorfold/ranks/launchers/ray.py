@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from tensorfold.ranks.launchers.local import EXIT_WAIT_S, LocalRank
 from tensorfold.transport import network
 
 PLACEMENT_TIMEOUT_S = 120  # an autoscaler may be adding nodes
-ACTOR_TIMEOUT_S = 25
+FIRST_ACTOR_TIMEOUT_S, ACTOR_TIMEOUT_S = 900, 25  # at first, a node may be installing the job's runtime_env
 
 
 class RayLauncher:
@@ -24,6 +25,7 @@ class RayLauncher:
         self, address: str, ranks: int, device: str, threads: int | None, announce: Callable[[str], None]
     ) -> None:
         announce("Connecting to Ray")
+        self._started: set[int] = set()
         self._connected_here = not ray.is_initialized()
         try:
             if self._connected_here:
@@ -50,7 +52,9 @@ class RayLauncher:
     def start(self, slot: int) -> RankProcess:
         bundle = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._placement, slot)
         minder = ray.remote(_Minder).options(scheduling_strategy=bundle, max_concurrency=2, **self._needs)
-        return RayRank(minder.remote())
+        timeout_s = ACTOR_TIMEOUT_S if slot in self._started else FIRST_ACTOR_TIMEOUT_S
+        self._started.add(slot)
+        return RayRank(minder.remote(), timeout_s)
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # with the cluster gone, there is nothing to release
@@ -69,7 +73,8 @@ class _Minder(LocalRank):
 
 
 class RayRank:
-    def __init__(self, minder: Any) -> None:
+    def __init__(self, minder: Any, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self.host = self.place = "a Ray node"
         self.leader_address: str | None = None
         self._minder, self._is_placed = minder, False
@@ -77,8 +82,11 @@ class RayRank:
         threading.Thread(target=self._relay_output, args=(relay_fd,), daemon=True).start()
 
     def prepare(self, announce: Callable[[str], None]) -> None:
+        location, deadline_s = self._minder.locate.remote(), time.monotonic() + self._timeout_s
+        while not ray.wait([location], timeout=5)[0] and time.monotonic() < deadline_s:
+            announce("Waiting for Ray to start the ranks")
         try:
-            self.host, self.place, address = ray.get(self._minder.locate.remote(), timeout=ACTOR_TIMEOUT_S)
+            self.host, self.place, address = ray.get(location, timeout=0)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise HostUnfit(f"Ray can't start a rank: {cause}\nEvery node needs this release of tensorfold.") from error

@@ -1,6 +1,8 @@
 """Starts ranks through the user's own ssh client. bootstrap.py is the other end."""
 
 import base64
+import contextlib
+import ipaddress
 import json
 import select
 import shlex
@@ -55,7 +57,8 @@ class SshRank(LocalRank):
 
     def prepare(self, announce: Callable[[str], None]) -> None:
         self._tell(Path(bootstrap.__file__).read_text())
-        self._tell({"build": build.build_id(), "leader_bin": str(Path(sys.executable).parent), **self._wishes})
+        versions = {"build": build.build_id(), "torch": build.torch_version()}
+        self._tell({"leader_bin": str(Path(sys.executable).parent), **versions, **self._wishes})
         last_line = "it said nothing"
         while line := self._read_line():
             _, is_news, news = line.partition(bootstrap.NEWS_MARK)
@@ -70,7 +73,9 @@ class SshRank(LocalRank):
             elif kind == "unfit":
                 raise HostUnfit(f"{self.host} can't run a rank. {detail}")
             else:
-                self.leader_address = _leader_address(detail.split(), self.host)
+                network_id, ssh_connection, addresses = detail
+                if network_id != bootstrap.network_id():
+                    self.leader_address = _leader_address(ssh_connection, addresses, self.host)
                 return
         raise HostUnfit(
             f"Can't start a rank on {self.host}: {last_line}\n"
@@ -108,11 +113,17 @@ def _is_this_host(host: Host) -> bool:
     return host.user is None and host.port is None and host.name.lower() in own_names
 
 
-def _leader_address(ssh_connection: list[str], name: str) -> str | None:
-    """The address that ssh came from. Through a jump host that is another's, so then the routes decide."""
-    client, server = ssh_connection[0:3:2] if ssh_connection else (None, name)
-    try:
-        address = client if client in _own_addresses() else network.address_towards(server)
-    except OSError as error:
-        raise HostUnfit(f"This host has no route to {name} at {server}: {error.strerror}. Ranks need one.") from error
-    return address if address in _own_addresses() else None
+def _leader_address(ssh_connection: list[str], its_addresses: list[str], name: str) -> str:
+    """The address that ssh came from. Through a jump host or a tunnel that is another's, so then the routes decide."""
+    own = _own_addresses()
+    if ssh_connection and ssh_connection[0] in own:
+        return ssh_connection[0]
+    subnets = [ipaddress.ip_network(interface.subnet) for interface in network.interfaces()]
+    nearest_first = sorted(
+        its_addresses, key=lambda each: not any(ipaddress.ip_address(each) in net for net in subnets)
+    )
+    for theirs in (*ssh_connection[2:3], *nearest_first):
+        with contextlib.suppress(OSError):
+            if theirs not in own and (address := network.address_towards(theirs)) in own:
+                return address
+    raise HostUnfit(f"This host has no route to {name}, apart from ssh's. Put them on one network.")

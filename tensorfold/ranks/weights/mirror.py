@@ -4,15 +4,18 @@ They lie in sparse copies of the checkpoint's files, so that loading reads them 
 A journal has a line for each piece, with its SHA-256. A piece counts only if it still matches.
 """
 
+import bisect
 import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
+from tensorfold.errors import StartError
 from tensorfold.models.files import cache_folder
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.weights import wire
@@ -53,6 +56,8 @@ class Mirror:
                     )
                     missing[file.name] = _without(needed, self._intact(copy.fileno(), own, needed))
             due_bytes = self.received_bytes + sum(end - start for gaps in missing.values() for start, end in gaps)
+            if (short_bytes := due_bytes - self.received_bytes - shutil.disk_usage(self.folder).free) > 0:
+                raise StartError(f"its weights need {short_bytes / MIB:,.0f} MiB more room in {self.folder}. Free some")
             for name, gaps in missing.items():
                 with self.paths[name].open("r+b") as copy:
                     for piece in self._fetch(wire.Wanted(self._model.digest, name, gaps)) if gaps else ():
@@ -67,8 +72,9 @@ class Mirror:
                 raise ConnectionError("the leader's checkpoint is shorter than it was")
 
     def _intact(self, copy_fd: int, entries: list[_Entry], needed: list[Range]) -> Iterator[Range]:
-        for entry in entries:
-            if any(entry.start < end and start < entry.end for start, end in needed):
+        needed = _without(needed, [])  # in order, and merged
+        for entry in sorted(entries, key=lambda entry: entry.start):
+            if (before := bisect.bisect_left(needed, (entry.end, 0))) and needed[before - 1][1] > entry.start:
                 self._report("is checking the weights that it kept")
                 if hashlib.sha256(os.pread(copy_fd, entry.end - entry.start, entry.start)).hexdigest() == entry.sha256:
                     yield entry.start, entry.end

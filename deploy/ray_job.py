@@ -1,0 +1,36 @@
+"""A Ray batch job: answers each line of a file, on ranks that Ray places.
+
+ray job submit --working-dir deploy -- python ray_job.py prompts.txt --tp 2
+"""
+
+import argparse
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tensorfold import Engine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--max-tokens", type=int, default=256)
+    arguments = parser.parse_args()
+    prompts = [line for line in arguments.prompts.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+
+    with Engine(arguments.model, tp=arguments.tp, ray=True) as engine, ThreadPoolExecutor(8) as pool:
+
+        def answer(prompt: str) -> str:
+            reply = engine.generate(
+                [{"role": "user", "content": prompt}], temperature=0, max_tokens=arguments.max_tokens
+            )
+            return json.dumps({"prompt": prompt, "reply": reply.text, "token_sha256": reply.token_sha256})
+
+        for line in pool.map(answer, prompts):
+            print(line)
+
+
+if __name__ == "__main__":
+    main()
