@@ -144,6 +144,18 @@ void bind_program(nb::module_& module) {
                          "the weight needs whole panels");
                  program.append([=](Cpu& cpu, int rows) { rms_norm(cpu, rows, x, weight.data(), epsilon, out); });
              })
+        .def("norm_heads",
+             [](Recording& program, OwnedRows x, int first_column, int heads, int head_dim, Floats weight,
+                float epsilon) {
+                 program.fits(x, x.width);
+                 require(first_column >= 0 && heads >= 0 && head_dim > 0 && head_dim <= kMaxHeadDim &&
+                             first_column + heads * head_dim <= x.width &&
+                             weight.size() >= static_cast<size_t>(round_up(head_dim, kPanelWidth)),
+                         "the heads don't fit the rows");
+                 program.append([=](Cpu& cpu, int rows) {
+                     norm_heads(cpu, rows, x, first_column, heads, head_dim, weight.data(), epsilon);
+                 });
+             })
         .def("silu_gate",
              [](Recording& program, OwnedRows gate_up, OwnedRows out) {
                  program.fits(gate_up, 2 * out.width), program.fits(out, out.width);
@@ -158,12 +170,12 @@ void bind_program(nb::module_& module) {
              })
         .def("attention",
              [](Recording& program, OwnedRows qkv, OwnedRows angles, int query_heads, int per_kv_head, int skipped,
-                Indices lanes, Indices positions, Array<int32_t, 2> page_tables, Array<uint16_t, 3> pages,
+                int reach, Indices lanes, Indices positions, Array<int32_t, 2> page_tables, Array<uint16_t, 3> pages,
                 OwnedRows out) {
                  const int head_dim = angles.width, kv_heads = static_cast<int>(pages.shape(1));
                  require(head_dim <= kMaxHeadDim && pages.shape(2) == static_cast<size_t>(head_page_elements(head_dim)),
                          "pages have the wrong shape");
-                 require(skipped >= 0 && skipped < per_kv_head &&
+                 require(reach > 0 && skipped >= 0 && skipped < per_kv_head &&
                              kv_heads == (query_heads ? ceil_div(skipped + query_heads, per_kv_head) : 0),
                          "the query heads don't match the KV heads");
                  program.fits(qkv, (query_heads + 2 * kv_heads) * head_dim), program.fits(out, query_heads * head_dim);
@@ -171,7 +183,7 @@ void bind_program(nb::module_& module) {
                  program.append([=](Cpu& cpu, int rows) {
                      const RowPlaces places{lanes.data(), positions.data(), page_tables.data(),
                                             static_cast<ptrdiff_t>(page_tables.shape(1))};
-                     attention(cpu, rows, qkv, angles, {query_heads, per_kv_head, skipped}, places,
+                     attention(cpu, rows, qkv, angles, {query_heads, per_kv_head, skipped, reach}, places,
                                {pages.data(), kv_heads, head_dim}, out);
                  });
              })

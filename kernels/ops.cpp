@@ -103,6 +103,18 @@ void rms_norm(Cpu& cpu, int rows, Rows x, const float* weight, float epsilon, Ro
                  [&](int row) { cpu.path.rms_norm(row_of(x, row), weight, epsilon, x.width, row_of(out, row)); });
 }
 
+void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int head_dim, const float* weight,
+                float epsilon) {
+    cpu.each_row(rows, heads * head_dim, [&](int row) {
+        float normed[kMaxHeadDim];  // the kernel writes whole panels, which would run into the next head
+        for (int head = 0; head < heads; ++head) {
+            float* values = row_of(x, row) + first_column + head * head_dim;
+            cpu.path.rms_norm(values, weight, epsilon, head_dim, normed);
+            std::copy_n(normed, head_dim, values);
+        }
+    });
+}
+
 void silu_gate(Cpu& cpu, int rows, Rows gate_up, Rows out) {
     cpu.each_row(rows, gate_up.width, [&](int row) {
         cpu.path.silu_gate(row_of(gate_up, row), row_of(gate_up, row) + out.width, out.width, row_of(out, row));
@@ -153,6 +165,7 @@ void attention(Cpu& cpu, int rows, Rows qkv, Rows angles, QueryHeads heads, cons
         group.page_table = page_table_of(task.begin / task.heads);
         group.head_dim = head_dim;
         group.scale = 1.0f / std::sqrt(static_cast<float>(head_dim));
+        group.reach = heads.reach;
         group.count = task.end - task.begin;
         for (int q = 0; q < group.count; ++q) {
             const int row = (task.begin + q) / task.heads;

@@ -22,6 +22,7 @@ struct QueryHeads {
     int count;
     int per_kv_head;  // in the whole model
     int skipped;      // the first KV head's query heads that earlier ranks own
+    int reach;        // how many keys each attends to, counting back from its own
 };
 
 // Copies row-major weights, in their stored type, into `weights` from `first_output` on.
@@ -35,6 +36,9 @@ void select_rows(Cpu& cpu, int rows, const int32_t* sources, Rows x, Rows out);
 void linear(Cpu& cpu, int rows, Rows x, const Matrix& weights, Rows out);
 void add(Cpu& cpu, int rows, Rows sum, Rows addend);
 void rms_norm(Cpu& cpu, int rows, Rows x, const float* weight, float epsilon, Rows out);
+// In place, each of `heads` heads that lie side by side from `first_column` on.
+void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int head_dim, const float* weight,
+                float epsilon);
 // `gate_up` holds the gate's columns, then as many of the up projection's.
 void silu_gate(Cpu& cpu, int rows, Rows gate_up, Rows out);
 // Each position's cosines, then its sines, times `scale`.

@@ -15,6 +15,7 @@ struct QueryGroup {
     const int32_t* page_table;
     int head_dim;
     float scale;
+    int reach;  // how many of its visible keys a query attends to, counting back
     int count;
     const float* query[kMaxQueries];
     float* out[kMaxQueries];

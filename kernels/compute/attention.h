@@ -37,7 +37,7 @@ class Attention {
     void run() {
         const int keys = group_.visible_keys[group_.count - 1];
         int first = 0;  // the queries before it have seen all their keys
-        for (block_start_ = 0; block_start_ < keys; block_start_ += kBlockKeys) {
+        for (block_start_ = first_key(0) / kBlockKeys * kBlockKeys; block_start_ < keys; block_start_ += kBlockKeys) {
             while (group_.visible_keys[first] <= block_start_) ++first;
             find_pages(ceil_div(keys, kPageRows));
             down_rows(group_.count - first,
@@ -61,6 +61,7 @@ class Attention {
         }
     }
 
+    int first_key(int query) const { return most(0, group_.visible_keys[query] - group_.reach); }
     int keys_in_block(int query) const { return least(kBlockKeys, group_.visible_keys[query] - block_start_); }
 
     template <int R>
@@ -97,6 +98,9 @@ class Attention {
     // Turns a query's scores into weights, and rescales its running sums to the new peak.
     void weigh(int query, float* scores) {
         const int keys = keys_in_block(query);
+        const int out_of_reach = least(keys, first_key(query) - block_start_);
+        for (int i = 0; i < out_of_reach; ++i) scores[i] = out_of_reach < keys ? -kInfinity : 0.0f;
+        if (out_of_reach == keys) return;  // its sums are still zero, and mixing zeros keeps them so
         const int last = (keys - 1) / kPanelWidth * kPanelWidth;
         store(scores + last, keep_first(keys - last, load(scores + last), -kInfinity));
         Vec highest = splat(peaks_[query]);

@@ -15,6 +15,7 @@ from tensorfold import _kernels
 from tensorfold.backends.sampling import Pick, Sampling
 
 PAGE_ROWS = _kernels.PAGE_ROWS
+ALL_KEYS = 2**30
 
 Indices: TypeAlias = NDArray[np.int32]
 Bounds: TypeAlias = tuple[int, ...]  # rank r owns the items from bounds[r] to bounds[r + 1]
@@ -59,6 +60,7 @@ class QueryHeads(NamedTuple):
     owned: int
     per_kv_head: int
     skipped: int  # the first KV head's query heads that earlier ranks own
+    reach: int = ALL_KEYS  # how many keys each attends to, counting back from its own
 
 
 class Draw(NamedTuple):
@@ -110,6 +112,9 @@ class Backend(Protocol):
     def add_into(self, residual: Rows, addend: Rows) -> None: ...
 
     def rms_norm(self, x: Rows, weight: Vector, epsilon: float) -> Rows: ...
+
+    def norm_heads(self, x: Rows, heads: range, head_dim: int, weight: Vector, epsilon: float) -> None:
+        """An RMS norm of each of these heads of `x`, in place."""
 
     def silu_gate(self, gate_up: Rows) -> Rows:
         """silu(the first half of the columns) * the second half."""

@@ -17,10 +17,10 @@ _COMPUTED_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "attention_chunk_size": (),
     "compression_config": (),
+    "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
     "quantization": (),
     "quantization_config": (),
-    "sliding_window": (),
 }
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -45,6 +45,11 @@ def read_spec(folder: Path) -> ModelSpec:
         # Its config classes know the defaults, and the spellings of older releases.
         config = AutoConfig.for_model(**raw)
         config.standardize_rope_params()  # again: only now does it see a top-level original window
+        if getattr(config, "head_dim", None) is None:
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        features = FAMILIES[raw["model_type"]].features(config)
+        if any(window is not None and window < 1 for window in features.get("sliding_windows", ())):
+            raise ValueError("sliding_window must be positive")
         sizes = {field: getattr(config, key) for field, key in _SIZES.items()}
         _check_sizes(sizes)
         if not config.rms_norm_eps >= 0:
@@ -57,11 +62,10 @@ def read_spec(folder: Path) -> ModelSpec:
     return ModelSpec(
         family=raw["model_type"],
         norm_epsilon=config.rms_norm_eps,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
         tied_embedding=config.tie_word_embeddings,
         rope=rope,
         **sizes,
+        **features,
     )
 
 
@@ -72,7 +76,11 @@ def _refuse_what_we_do_not_compute(raw: dict[str, Any]) -> None:
             f"config.json has model_type {raw.get('model_type')!r}. TensorFold serves: {', '.join(FAMILIES)}."
         )
     architectures = [], *([name] for name in family.architectures)
-    for key, computed in {**_COMPUTED_VALUES, "architectures": architectures}.items():
+    for key, computed in {
+        **_COMPUTED_VALUES,
+        **dict.fromkeys(family.refused_keys, ()),
+        "architectures": architectures,
+    }.items():
         if raw.get(key) is not None and raw[key] not in computed:
             raise StartError(
                 f"config.json asks for {key} = {str(raw[key])[:80]}, which TensorFold does not compute. "

@@ -1,7 +1,7 @@
 """The families that we serve, and what a rank expects of one."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,9 +39,42 @@ class Model(Protocol):
 class Family(NamedTuple):
     architectures: tuple[str, ...]
     load: Callable[[Shard], Model]
+    features: Callable[[Any], dict[str, Any]]  # its fields of a ModelSpec, from transformers' config
+    refused_keys: tuple[str, ...] = ()  # which other families compute
 
 
-FAMILIES = {"llama": Family(("LlamaForCausalLM", "LLaMAForCausalLM"), Llama)}  # by config.json's model_type
+def _biases(qkv: bool, output: bool) -> dict[str, Any]:
+    return {"qkv_bias": qkv, "output_bias": output}
+
+
+def _llama(config: Any) -> dict[str, Any]:
+    return _biases(config.attention_bias, config.attention_bias) | {"mlp_bias": config.mlp_bias}
+
+
+def _mistral(config: Any) -> dict[str, Any]:
+    return {"sliding_windows": (config.sliding_window,) * config.num_hidden_layers}
+
+
+def _qwen2(config: Any) -> dict[str, Any]:
+    if unknown := set(config.layer_types) - {
+        "full_attention",
+        *(["sliding_attention"] if config.sliding_window else []),
+    }:
+        raise ValueError(f"layer_types has {min(unknown)}, which TensorFold does not compute here")
+    windows = tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
+    return _biases(qkv=True, output=False) | {"sliding_windows": windows}
+
+
+def _qwen3(config: Any) -> dict[str, Any]:
+    return _qwen2(config) | _biases(config.attention_bias, config.attention_bias) | {"head_norms": True}
+
+
+FAMILIES = {  # by config.json's model_type
+    "llama": Family(("LlamaForCausalLM", "LLaMAForCausalLM"), Llama, _llama, ("sliding_window",)),
+    "mistral": Family(("MistralForCausalLM",), Llama, _mistral, ("layer_types",)),
+    "qwen2": Family(("Qwen2ForCausalLM",), Llama, _qwen2),
+    "qwen3": Family(("Qwen3ForCausalLM",), Llama, _qwen3),
+}
 
 _RECOMPUTED_SUFFIX = "rotary_emb.inv_freq"  # saved by older tools, and ignored by transformers too
 

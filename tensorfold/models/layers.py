@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorfold.backends.interface import Backend, Batch, Matrix, Pages, Rows
+from tensorfold.backends.interface import ALL_KEYS, Backend, Batch, Matrix, Pages, Rows, Vector
 from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.shares import Layout, owned
@@ -34,6 +34,10 @@ class Shard:
         self.on_loaded()
         return matrix
 
+    def vector(self, name: str, size: int) -> Vector:
+        """A norm's weight, which every rank holds whole."""
+        return self.backend.load_vector([self.checkpoint.rows(f"{name}.weight", (size,))])
+
     def token_matrix(self, name: str) -> Matrix:
         """An embedding or an output head."""
         rows = owned(self.layout.vocabulary, self.backend.rank)
@@ -43,8 +47,7 @@ class Shard:
 class RmsNorm:
     def __init__(self, shard: Shard, name: str) -> None:
         self._backend, self._epsilon = shard.backend, shard.spec.norm_epsilon
-        stored = shard.checkpoint.rows(f"{name}.weight", (shard.spec.hidden_size,))
-        self._weight = shard.backend.load_vector([stored])
+        self._weight = shard.vector(name, shard.spec.hidden_size)
 
     def __call__(self, x: Rows) -> Rows:
         return self._backend.rms_norm(x, self._weight, self._epsilon)
@@ -65,10 +68,11 @@ class OutputProjection:
 class Attention:
     """Grouped-query attention over sharded pages."""
 
-    def __init__(self, shard: Shard, name: str) -> None:
+    def __init__(self, shard: Shard, name: str, sliding_window: int | None) -> None:
         spec, layout, rank = shard.spec, shard.layout, shard.backend.rank
         self._backend, self._head_dim = shard.backend, spec.head_dim
-        self._heads, self._kv_heads = layout.heads(rank), len(layout.kv_heads(rank))
+        self._heads = layout.heads(rank)._replace(reach=min(sliding_window or ALL_KEYS, ALL_KEYS))
+        self._kv_heads, self._epsilon = len(layout.kv_heads(rank)), spec.norm_epsilon
         self._bounds = tuple(head * spec.head_dim for head in layout.query_heads)
         self._pages: Pages = None
         self.page_bytes = shard.backend.page_bytes(self._kv_heads, spec.head_dim)
@@ -77,8 +81,13 @@ class Attention:
         queries = spec.query_heads * spec.head_dim, owned(self._bounds, rank)
         keys = spec.kv_heads * spec.head_dim, range(kv_heads.start * spec.head_dim, kv_heads.stop * spec.head_dim)
         stack = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = shard.matrix(stack, spec.hidden_size, bias=spec.attention_bias)
-        self._output = OutputProjection(shard, f"{name}.o_proj", self._bounds[-1], bias=spec.attention_bias)
+        self._qkv = shard.matrix(stack, spec.hidden_size, bias=spec.qkv_bias)
+        self._output = OutputProjection(shard, f"{name}.o_proj", self._bounds[-1], bias=spec.output_bias)
+        owned_heads = self._heads.owned
+        normed = {"q_norm": range(owned_heads), "k_norm": range(owned_heads, owned_heads + self._kv_heads)}
+        self._head_norms = [
+            (heads, shard.vector(f"{name}.{norm}", spec.head_dim)) for norm, heads in normed.items() if spec.head_norms
+        ]
 
     def allocate(self, pages: int) -> None:
         self._pages = self._backend.allocate_pages(pages, self._kv_heads, self._head_dim)
@@ -90,7 +99,10 @@ class Attention:
         self._backend.write_pages(self._pages, pages, content)
 
     def __call__(self, x: Rows, angles: Rows, batch: Batch) -> Rows:
-        heads = self._backend.attention(self._backend.linear(x, self._qkv), angles, self._heads, self._pages, batch)
+        qkv = self._backend.linear(x, self._qkv)
+        for normed, weight in self._head_norms:
+            self._backend.norm_heads(qkv, normed, self._head_dim, weight, self._epsilon)
+        heads = self._backend.attention(qkv, angles, self._heads, self._pages, batch)
         return self._output(self._backend.gather(heads, self._bounds))
 
 

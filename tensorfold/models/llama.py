@@ -1,4 +1,4 @@
-"""The Llama family."""
+"""Llama's model, which Mistral, Qwen2 and Qwen3 share. They differ only in what their specs turn on."""
 
 from tensorfold.backends.interface import Batch, Rows
 from tensorfold.models.layers import Attention, GatedMlp, RmsNorm, Shard
@@ -8,9 +8,10 @@ HEAD = "lm_head"
 
 
 class _Block:
-    def __init__(self, shard: Shard, name: str) -> None:
+    def __init__(self, shard: Shard, layer: int) -> None:
+        name, windows = f"model.layers.{layer}", shard.spec.sliding_windows
         self.attention_norm = RmsNorm(shard, f"{name}.input_layernorm")
-        self.attention = Attention(shard, f"{name}.self_attn")
+        self.attention = Attention(shard, f"{name}.self_attn", windows[layer] if windows else None)
         self.mlp_norm = RmsNorm(shard, f"{name}.post_attention_layernorm")
         self.mlp = GatedMlp(shard, f"{name}.mlp")
 
@@ -18,7 +19,7 @@ class _Block:
 class Llama:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._blocks = [_Block(shard, f"model.layers.{layer}") for layer in range(shard.spec.layers)]
+        self._blocks = [_Block(shard, layer) for layer in range(shard.spec.layers)]
         self._norm = RmsNorm(shard, "model.norm")
         self.caches = [block.attention for block in self._blocks]
 

@@ -9,7 +9,9 @@ class Rope(msgspec.Struct, frozen=True):
     scale: float = 1.0  # on the cosines and sines
 
 
-class ModelSpec(msgspec.Struct, frozen=True):
+class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out of its digest, so that a new field doesn't orphan pages on disk."""
+
     family: str
     layers: int
     hidden_size: int
@@ -20,10 +22,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vocab_size: int
     window: int
     norm_epsilon: float
-    attention_bias: bool
-    mlp_bias: bool
     tied_embedding: bool
     rope: Rope
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # on queries and keys, before RoPE
+    sliding_windows: tuple[int | None, ...] = ()  # by layer, if any has one
 
 
 class WeightFile(msgspec.Struct, frozen=True):

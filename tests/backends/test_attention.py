@@ -57,13 +57,18 @@ def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows):
     kv_head = (np.arange(heads.owned) + heads.skipped) // heads.per_kv_head
     keys, values = (rounded(x, target.kv_dtype).astype(float)[:, kv_head] for x in (keys, vectors[:, -kv_heads:]))
     scores = np.einsum("qhd,khd->hqk", queries[-last_rows:], keys) / np.sqrt(vectors.shape[2])
-    weights = np.tril(np.exp(scores), len(qkv) - last_rows)
+    weights = np.triu(np.tril(np.exp(scores), len(qkv) - last_rows), len(qkv) - last_rows - heads.reach + 1)
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(last_rows, -1)
 
 
 @pytest.mark.parametrize(
     ("head_dim", "heads"),
-    [(64, QueryHeads(4, 3, 1)), (20, QueryHeads(2, 1, 0)), (128, QueryHeads(7, 8, 5)), (256, QueryHeads(3, 2, 0))],
+    [
+        (64, QueryHeads(4, 3, 1)),
+        (20, QueryHeads(2, 1, 0, reach=21)),
+        (128, QueryHeads(7, 8, 5)),
+        (256, QueryHeads(3, 2, 0)),
+    ],
 )
 def test_attention_is_right_whatever_the_chunks_lanes_pages_and_threads(target, head_dim, heads):
     rows = 150 if isinstance(target, Cuda) and target.interpreted else 550  # past a block of keys, or a span

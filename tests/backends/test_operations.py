@@ -69,6 +69,20 @@ def test_a_sum_and_its_norm(target, width):
     assert_same_bits(run(target.lone(), 2), expected[-2:])
 
 
+@pytest.mark.parametrize("head_dim", [20, 128])
+def test_a_norm_of_some_heads_leaves_the_others_alone(target, head_dim):
+    x, weight = normal(target, 3, 5 * head_dim), normal(target, head_dim, seed=1)
+
+    def run(backend, x, heads):
+        norm = backend.load_vector(vector(weight))
+        return apply(backend, lambda rows: backend.norm_heads(rows, heads, head_dim, norm, 1e-6) or rows, x)
+
+    expected, exact = run(target.reference(), x, range(1, 4)), x.reshape(3, 5, -1).astype(float)
+    exact[:, 1:4] *= weight / np.sqrt((exact[:, 1:4] ** 2).mean(axis=2, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(expected, exact.reshape(3, -1), rtol=1e-6 + target.rounding, atol=1e-4 * target.rounding)
+    assert_same_bits(run(target.lone(), x[1:, 3 * head_dim :], range(1)), expected[1:, 3 * head_dim :])
+
+
 def test_silu_gate_over_the_whole_range_of_exp(target):
     gate, up = rounded(np.linspace(-120, 120, 4001, dtype=np.float32)[None], target.dtype), normal(target, 1, 4001)
 

@@ -65,6 +65,9 @@ def launch_everything(gpu, dtype):
 
     def attention(head_dim, group):
         qkv, angles = backend.new_rows((group + 2) * head_dim), backend.rope_angles(zeros, [0.0] * (head_dim // 2), 1)
+        backend.norm_heads(
+            qkv, range(group), head_dim, backend.load_vector(vector(np.ones(head_dim, np.float32))), 1e-6
+        )
         return backend.attention(
             qkv, angles, QueryHeads(group, group, 0), backend.allocate_pages(1, 1, head_dim), batch
         )

@@ -18,6 +18,8 @@ from tests.support.server import wait_for
 pytestmark = pytest.mark.timeout(600)
 
 WIDE = {"hidden_size": 640, "intermediate_size": 1700, "head_dim": 64, "max_position_embeddings": 2048}
+# With all that a layer can have.
+QWEN3 = {"family": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 11}
 REPEATED = [5, 6, 7, 8] * 3
 
 
@@ -50,9 +52,9 @@ class Setup:
 def setup(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "GPU":
-        return Setup(save_llama(folder, spread=0.04, attention_bias=True, **WIDE), on_gpu=True)
+        return Setup(save_llama(folder, spread=0.04, max_window_layers=1, **QWEN3, **WIDE), on_gpu=True)
     request.getfixturevalue("interpreter")
-    return Setup(save_llama(folder, torch.float16, attention_bias=True, num_hidden_layers=1), on_gpu=False)
+    return Setup(save_llama(folder, torch.float16, num_hidden_layers=1, max_window_layers=0, **QWEN3), on_gpu=False)
 
 
 @pytest.fixture(scope="module")

@@ -42,6 +42,8 @@ class Trial {
         report("add", 5, x);
         rms_norm(cpu_, 5, x, rows(1, 202).data, 1e-5f, normed);
         report("rms_norm", 5, normed);
+        norm_heads(cpu_, 5, normed, 2, 10, 20, rows(1, 20).data, 1e-6f);
+        report("norm_heads", 5, normed);
         silu_gate(cpu_, 5, x, gated);
         report("silu_gate", 5, gated);
     }
@@ -55,7 +57,7 @@ class Trial {
         const Rows angles = rows(kRows, head_dim), out = rows(kRows, 4 * head_dim);
         rope_angles(cpu_, kRows, positions.data(), rows(1, head_dim).data, 1.1f, angles);
         report("rope_angles_" + std::to_string(head_dim), kRows, angles);
-        attention(cpu_, kRows, rows(kRows, 8 * head_dim, scale), angles, {4, 3, 1},
+        attention(cpu_, kRows, rows(kRows, 8 * head_dim, scale), angles, {4, 3, 1, head_dim == 64 ? 25 : kRows},
                   {lanes.data(), positions.data(), page_table.data(), 0}, {pages.data(), 2, head_dim}, out);
         report("attention_" + std::to_string(head_dim), kRows, out);
     }

@@ -49,9 +49,11 @@ def byte_level_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
-def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", spread=0.15, **config):
+def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", spread=0.15, family="llama", **config):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**SHAPE, "eos_token_id": END_TOKEN, **config}))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **{**SHAPE, "eos_token_id": END_TOKEN, **config})
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():  # large enough that each one matters
             parameter.normal_(1.0 if "norm" in name else 0.0, spread)

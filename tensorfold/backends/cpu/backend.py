@@ -162,6 +162,9 @@ class CpuBackend:
         self._program.rms_norm(x.native, weight, epsilon, out.native)
         return out
 
+    def norm_heads(self, x: CpuRows, heads: range, head_dim: int, weight: NDArray[np.float32], epsilon: float) -> None:
+        self._program.norm_heads(x.native, heads.start * head_dim, len(heads), head_dim, weight, epsilon)
+
     def silu_gate(self, gate_up: CpuRows) -> CpuRows:
         out = self.new_rows(gate_up.width // 2)
         self._program.silu_gate(gate_up.native, out.native)

@@ -34,7 +34,7 @@ class CudaBackend:
 
     _recording: Recording  # these four exist while a pass is being recorded
     _spares: defaultdict[tuple[int, torch.dtype], list[torch.Tensor]]
-    _places: dict[attention.Geometry, tuple[Places, torch.Tensor]]
+    _places: dict[tuple[int, ...], tuple[Places, torch.Tensor]]
     _unadded: tuple[GpuRows, GpuRows] | None  # a sum held back, for a norm that follows to take on
 
     def __init__(
@@ -130,6 +130,10 @@ class CudaBackend:
         self._append(rowwise.add_and_norm, x.values, addend and addend.values, weight, epsilon, out.values)
         return out
 
+    def norm_heads(self, x: GpuRows, heads: range, head_dim: int, weight: torch.Tensor, epsilon: float) -> None:
+        self._settle_sum()
+        self._append(rowwise.norm_heads, x.values, heads, weight, epsilon)
+
     def silu_gate(self, gate_up: GpuRows) -> GpuRows:
         out = self.new_rows(gate_up.width // 2)
         self._append(rowwise.silu_gate, gate_up.values, out.values)
@@ -143,11 +147,11 @@ class CudaBackend:
 
     def attention(self, qkv: GpuRows, angles: GpuRows, heads: QueryHeads, pages: torch.Tensor, batch: Batch) -> GpuRows:
         geometry = attention.Geometry(heads, angles.width)
-        if geometry not in self._places:
+        if (shape := (heads.owned, heads.per_kv_head, angles.width)) not in self._places:
             places = Places(self._gpu, self._recording, batch, geometry)
             scratch = self._memory.empty((places.scratch_rows, attention.scratch_width(geometry)), torch.float32)
-            self._places[geometry] = places, scratch
-        places, scratch = self._places[geometry]
+            self._places[shape] = places, scratch
+        places, scratch = self._places[shape]
         rotated, out = self.new_rows(heads.owned * angles.width, pages.dtype), self.new_rows(heads.owned * angles.width)
         queries, results = rotated.values, out.values
 

@@ -49,6 +49,7 @@ class Geometry(NamedTuple):
             "HEADS": self.heads.owned,
             "GROUP": self.heads.per_kv_head,
             "SKIPPED": self.heads.skipped,
+            "REACH": self.heads.reach,
             "HEAD_DIM": self.head_dim,
             "DIMS": self.dims,
             "QUERIES": self.tile_queries(split=split),
@@ -142,6 +143,12 @@ def _tile_queries(
 
 
 @triton.jit
+def _keys_before(position: tl.tensor, strand: tl.tensor, SPAN: tl.constexpr, STRANDS: tl.constexpr) -> tl.tensor:
+    in_last_span = tl.minimum(tl.maximum(position % (SPAN * STRANDS) - strand * SPAN, 0), SPAN)
+    return position // (SPAN * STRANDS) * SPAN + in_last_span
+
+
+@triton.jit
 def _sum_strand(
     queries: tl.tensor,
     positions: tl.tensor,
@@ -151,6 +158,7 @@ def _sum_strand(
     head_pages: tl.tensor,
     page_stride: tl.tensor,
     scale: tl.tensor,
+    REACH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -164,14 +172,17 @@ def _sum_strand(
     ones = tl.full((KEYS, _DOT_WIDTH), 1.0, tl.float32).to(queries.dtype)
     dim = tl.arange(0, DIMS)[None, :]
 
-    in_last_span = tl.minimum(tl.maximum(length % (SPAN * STRANDS) - strand * SPAN, 0), SPAN)
-    for first in range(0, length // (SPAN * STRANDS) * SPAN + in_last_span, KEYS):
+    first_in_reach = tl.maximum(tl.min(positions) + 1 - REACH, 0) // KEYS * KEYS
+    for first in range(
+        _keys_before(first_in_reach, strand, SPAN, STRANDS), _keys_before(length, strand, SPAN, STRANDS), KEYS
+    ):
         position = (first // SPAN * STRANDS + strand) * SPAN + first % SPAN + tl.arange(0, KEYS)
         page = tl.load(page_table + position // _PAGE_ROWS, position < length, 0).to(tl.int64)
         place = head_pages + (page * page_stride + position % _PAGE_ROWS * HEAD_DIM)[:, None] + dim
         stored = (position < length)[:, None] & (dim < HEAD_DIM)
         scores = tl.dot(queries, tl.trans(tl.load(place, stored, 0.0))) * scale
-        scores = tl.where(position[None, :] <= positions[:, None], scores, -float("inf"))
+        distance = positions[:, None] - position[None, :]
+        scores = tl.where((distance >= 0) & (distance < REACH), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shrink = tl.exp2(peak - new_peak)[:, None]
         weights = tl.exp2(scores - new_peak[:, None]).to(queries.dtype)
@@ -229,6 +240,7 @@ def _attend(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SKIPPED: tl.constexpr,
+    REACH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -252,7 +264,7 @@ def _attend(
     if PHASE == "strand":
         peak, weight, total = _sum_strand(
             vectors, positions, length, tl.program_id(2), page_table, head_pages, page_stride, scale,
-            HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
+            REACH, HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
         )  # fmt: skip
         place = _scratch_place(scratch, tile, row, head, tl.program_id(2), HEADS, DIMS, STRANDS)
         tl.store(place[:, None] + dim, total, used[:, None])
@@ -270,7 +282,7 @@ def _attend(
             else:
                 next_peak, next_weight, next_total = _sum_strand(
                     vectors, positions, length, strand, page_table, head_pages, page_stride, scale,
-                    HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
+                    REACH, HEAD_DIM, DIMS, QUERIES, SPAN, STRANDS,
                 )  # fmt: skip
             peak, weight, total = _merged(peak, weight, total, next_peak, next_weight, next_total)
         # Adding the zeros of unseen keys would turn -0.0 into 0.0, so every row does that.

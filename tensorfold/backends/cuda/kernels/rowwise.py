@@ -146,3 +146,26 @@ def add_and_norm(
         *(residual, addend, weight, out, epsilon, residual.stride(0), width, columns),
         num_warps=min(16, max(1, columns // 512)),
     )
+
+
+@triton.jit(do_not_specialize=["first_head"])
+def _norm_heads(
+    x: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    stride: tl.tensor,
+    first_head: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    dim = tl.arange(0, DIMS)
+    place = x + tl.program_id(0).to(tl.int64) * stride + (first_head + tl.program_id(1)) * HEAD_DIM + dim
+    values = tl.load(place, dim < HEAD_DIM, 0.0).to(tl.float32)
+    scale = 1 / tl.sqrt(tl.sum(values * values) / HEAD_DIM + epsilon)
+    tl.store(place, values * scale * tl.load(weight + dim, dim < HEAD_DIM, 0.0), dim < HEAD_DIM)
+
+
+def norm_heads(rows: int, x: torch.Tensor, heads: range, weight: torch.Tensor, epsilon: float) -> None:
+    """A head is one warp, compiled the same for any shard, so its sum's order depends on its size alone."""
+    sizes = len(weight), triton.next_power_of_2(len(weight))
+    launch(_norm_heads, (rows, len(heads)), x, weight, epsilon, x.stride(0), heads.start, *sizes, num_warps=1)
