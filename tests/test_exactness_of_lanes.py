@@ -7,7 +7,7 @@ import pytest
 
 from tensorfold import Engine
 from tests.support.checkpoints import LARGER_MODEL, REAL_TEXT, SMALL_MODEL
-from tests.support.exactness import bits, real_models
+from tests.support.exactness import always_draft, bits, real_models
 
 pytestmark = pytest.mark.parametrize("ranks", [2, 3])
 
@@ -41,7 +41,8 @@ def assert_fresh(model, case, reply):
 
 
 @real_models
-def test_solo_passes_resuming_and_copies(model, ranks):
+def test_solo_passes_resuming_and_copies(model, ranks, monkeypatch):
+    always_draft(monkeypatch, copies=True)
     with Engine(model, tp=ranks, chunk=24, chunk_solo=64) as engine:
         first = assert_fresh(model, "first", engine.generate(OPENING, **SAMPLED, **PLAIN))
         assert assert_fresh(model, "first", engine.generate(OPENING, **SAMPLED)).cached_tokens >= 48
@@ -73,9 +74,8 @@ def test_yields_and_evictions(model, ranks):
 
 
 def test_a_draft_model(ranks, monkeypatch):
-    # Whether drafting pays depends on the machine. Here it must happen.
+    always_draft(monkeypatch, copies=False)
     monkeypatch.setattr("tensorfold.lanes.drafts.model.DraftModel.depth_cost_s", lambda self, streams: 0.0)
-    monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: 0)
     with Engine(LARGER_MODEL, tp=ranks, drafter=SMALL_MODEL) as engine, ThreadPoolExecutor() as pool:
         first = assert_fresh(LARGER_MODEL, "first", engine.generate(OPENING, **SAMPLED))
         turn = pool.submit(engine.generate, fresh(LARGER_MODEL)["next turn"].prompt_token_ids, **GREEDY)

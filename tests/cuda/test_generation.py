@@ -11,7 +11,7 @@ import torch
 
 from tensorfold import Engine, StartError
 from tests.support.checkpoints import REAL_TEXT, reference_logprobs, save_llama
-from tests.support.exactness import bits
+from tests.support.exactness import always_draft, bits
 from tests.support.ranks import on_each
 from tests.support.server import wait_for
 
@@ -63,6 +63,16 @@ def baseline(setup):
         return [setup.ask(engine, request) for request in setup.requests]
 
 
+@pytest.fixture(autouse=True)
+def brief_warm_up(setup, monkeypatch):
+    """The whole one takes the interpreter longer than the tests do, so only the baseline has it."""
+    if not setup.on_gpu:
+        monkeypatch.setattr("tensorfold.engine.forming.compile_kernels", lambda *arguments: None)
+        monkeypatch.setattr("tensorfold.engine.forming.DEFAULT_CHUNK_ROWS", {"cuda": (4, 24)})
+        monkeypatch.setattr("tensorfold.engine.warm_up.DECODE_ROWS", (1, 2))
+        monkeypatch.setattr("tensorfold.engine.warm_up.FIRST_PROMPT_ROWS", 4)
+
+
 def test_prompts_and_replies_agree_with_transformers(setup, baseline):
     for reply in baseline[:2]:
         tokens, ours = reply.prompt_token_ids + reply.token_ids, reply.prompt_logprobs + reply.logprobs
@@ -102,9 +112,7 @@ def test_new_ranks_resume_from_disk_with_gathers_staged_over_tcp(setup, baseline
 
 
 def test_drafted_replies_have_the_same_bits(setup, baseline, monkeypatch):
-    # Whether drafting pays depends on the machine. Here it must happen.
-    monkeypatch.setattr("tensorfold.lanes.drafts.model.DraftModel.depth_cost_s", lambda self, streams: 0.0)
-    monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: 0)
+    always_draft(monkeypatch, copies=False)
     with setup.engine(drafter=setup.folder, parallel=1) as engine:
         replies = [setup.ask(engine, request) for request in setup.requests[1:]]
     assert [bits(reply) for reply in replies] == [bits(reply) for reply in baseline[1:]]

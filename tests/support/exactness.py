@@ -4,6 +4,16 @@ from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
 
 real_models = pytest.mark.parametrize("model", [SMALL_MODEL, LARGER_MODEL], ids=["135M", "360M"])
 
+# Whether drafting pays depends on the machine and its load. With these, it always happens.
+ALWAYS_DRAFT = {"MARGIN": 0, "OPENING_BALANCE_ROUNDS": 1e9, "MAX_BALANCE_ROUNDS": 1e9}
+
+
+def always_draft(monkeypatch, *, copies):
+    for name, value in ALWAYS_DRAFT.items():
+        monkeypatch.setattr(f"tensorfold.lanes.drafts.depth.{name}", value)
+    if not copies:
+        monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: 0)
+
 
 def bits(reply):
     return (
