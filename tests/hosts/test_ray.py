@@ -69,8 +69,17 @@ def test_ranks_on_three_nodes_give_one_ranks_bits_also_after_a_kill_and_are_rele
 
 def test_an_engine_in_a_submitted_job(lab, leaders_model):
     (lab.folder / "prompts").write_text("What is the capital of France?\n\nName a river.\n")
-    submit = RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--working-dir", ROOT / "deploy", "--"
-    job = sys.executable, "ray_job.py", lab.folder / "prompts", "--model", leaders_model, "--max-tokens", "12"
+    # No --working-dir: these nodes share one disk, and would unpack it over each other's.
+    submit = RAY, "job", "submit", "--address", "http://127.0.0.1:8265", "--"
+    job = (
+        sys.executable,
+        ROOT / "deploy/ray_job.py",
+        lab.folder / "prompts",
+        "--model",
+        leaders_model,
+        "--max-tokens",
+        "12",
+    )
     result = subprocess.run([*submit, *job], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     replies = [json.loads(line) for line in result.stdout.splitlines() if line.startswith('{"prompt"')]
@@ -88,4 +97,5 @@ def test_replies_outlast_a_lost_node_and_no_rank_outlasts_a_killed_leader(lab, l
         streams.assert_undisturbed()
         assert len(server.note_ranks()) == 2
         print(f"tokens stopped for {streams.longest_silence_s():.1f} s after a node was lost")
+        print(server.log)
     wait_for(lambda: all(map(is_gone, server.ranks)) and cpus_in_use() == 0)

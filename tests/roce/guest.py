@@ -11,6 +11,7 @@ import msgspec
 
 from tensorfold.backends.sampling import Sampling
 from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks import group as group_module
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.launchers.local import LocalRank
 from tensorfold.ranks.step import TARGET, Capacity, Opening, Part
@@ -61,6 +62,7 @@ def report(name, result):
 
 
 if __name__ == "__main__":
+    group_module.JOIN_SILENCE_S = group_module.START_SILENCE_S = 300  # emulation is that slow at imports
     while sum(port.gid_index is not None for port in Network.of_this_host(LOOPBACK).ports) < 8:
         time.sleep(0.1)
     report("pair", check_conformance("roce", PAIR, small_gathers=2000, timeout_s=15))
