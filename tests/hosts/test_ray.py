@@ -97,5 +97,4 @@ def test_replies_outlast_a_lost_node_and_no_rank_outlasts_a_killed_leader(lab, l
         streams.assert_undisturbed()
         assert len(server.note_ranks()) == 2
         print(f"tokens stopped for {streams.longest_silence_s():.1f} s after a node was lost")
-        print(server.log)
     wait_for(lambda: all(map(is_gone, server.ranks)) and cpus_in_use() == 0)
