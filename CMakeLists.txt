@@ -7,7 +7,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 add_subdirectory(kernels)
 
-nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS kernels/bindings.cpp kernels/transport/bindings.cpp)
+nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS kernels/bindings.cpp kernels/ops/bindings.cpp kernels/transport/bindings.cpp)
 target_link_libraries(_kernels PRIVATE kernels)
 install(TARGETS _kernels LIBRARY DESTINATION tensorfold)
 

@@ -5,7 +5,8 @@ target_compile_features(kernel_flags INTERFACE cxx_std_20)
 target_compile_options(kernel_flags INTERFACE -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 find_package(Threads REQUIRED)
-add_library(kernels STATIC counter.cpp cpu.cpp ops.cpp sampling.cpp thread_pool.cpp transport/roce.cpp transport/tcp.cpp)
+add_library(kernels STATIC counter.cpp cpu.cpp sampling.cpp thread_pool.cpp transport/roce.cpp transport/tcp.cpp
+    ops/attention.cpp ops/delta.cpp ops/mixing.cpp ops/moves.cpp ops/products.cpp ops/rowwise.cpp ops/sparse.cpp)
 target_include_directories(kernels PUBLIC .)
 target_link_libraries(kernels PUBLIC kernel_flags Threads::Threads)
 

@@ -32,4 +32,29 @@ struct Cpu {
 
 inline float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
 
+// Some rows of a step that belong to one lane.
+struct Stretch {
+    int first_row, end_row;
+};
+
+inline std::vector<Stretch> stretches_of(int rows, const int32_t* lanes) {
+    std::vector<Stretch> stretches;
+    for (int row = 0; row < rows; ++row) {
+        if (row == 0 || lanes[row] != lanes[row - 1]) stretches.push_back({row, row});
+        ++stretches.back().end_row;
+    }
+    return stretches;
+}
+
+inline const int32_t* page_table_of(const RowPlaces& places, int row) {
+    return places.page_tables + places.lanes[row] * places.page_table_stride;
+}
+
+// The calling thread's own, until its next call. Kernels may run a panel past its end.
+inline float* thread_scratch(size_t floats) {
+    thread_local std::vector<float> scratch;
+    scratch.resize(std::max(scratch.size(), floats + kPanelWidth));
+    return scratch.data();
+}
+
 }  // namespace tensorfold

@@ -1,7 +1,9 @@
 // The operations that models call, each over a step's first `rows` rows. They cut the work into
 // tasks for a vector path's kernels. No sum crosses a task's edge, so the cut never changes a bit.
+// tensorfold/backends/interface.py says what each one means.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "cpu.h"
@@ -9,13 +11,61 @@
 
 namespace tensorfold {
 
-// Where each row of a step sits. A lane's rows are adjacent and in order of position.
-struct RowPlaces {
-    const int32_t* lanes;
-    const int32_t* positions;
-    const int32_t* page_tables;  // one a lane
-    ptrdiff_t page_table_stride;
+// ops/products.cpp
+
+// Copies row-major weights, in their stored type, into `weights` from `first_output` on. A row of `scales` has
+// each group's scale, followed by its offset if it has one.
+void pack(const std::byte* codes, const std::byte* scales, float factor, int first_output, int outputs,
+          const Matrix& weights);
+// Each token's row of `table`, which starts at `first_token`. Other ranks' tokens get zeros.
+void embed(Cpu& cpu, int rows, const int32_t* tokens, const Matrix& table, int first_token, Rows out);
+void linear(Cpu& cpu, int rows, Rows x, const Matrix& weights, Rows out);
+// `weights` is the first of a bank. Without `routes`, a row's nth product is with the nth matrix.
+void banked_linear(Cpu& cpu, int rows, Rows x, const Matrix& weights, int choices, std::optional<Rows> routes,
+                   Rows out);
+
+// ops/moves.cpp
+
+// `offers` holds each rank's embed() side by side. Keeps that of the rank that owns the token.
+void keep_owned(Cpu& cpu, int rows, const int32_t* tokens, std::span<const int> token_bounds, Rows offers, Rows out);
+void select_rows(Cpu& cpu, int rows, const int32_t* sources, Rows x, Rows out);
+void copy(Cpu& cpu, int rows, Rows x, Rows out);
+
+// Columns of one rank's piece that stay together in a gather's result.
+struct Run {
+    int rank, piece_column, out_column, width;
 };
+void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out);
+
+// ops/rowwise.cpp
+
+void add(Cpu& cpu, int rows, Rows sum, Rows addend);
+void rms_norm(Cpu& cpu, int rows, Rows x, const float* weight, float epsilon, Rows out);
+// In place, each of `heads` heads that lie side by side from `first_column` on.
+void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int head_dim, const float* weight,
+                float epsilon);
+void gate(Cpu& cpu, int rows, Rows gates, Rows x, bool with_silu, float limit, Rows out);
+// Each position's cosines, then its sines, times `scale`.
+void rope_angles(Cpu& cpu, int rows, const int32_t* positions, const float* frequencies, float scale, Rows out);
+
+// ops/mixing.cpp
+
+struct Routing {
+    int experts, chosen;
+    bool with_softmax, normalized;
+    float scale;
+    int groups, chosen_groups;
+};
+void route(Cpu& cpu, int rows, Rows logits, Routing routing, const float* bias, Rows out);
+
+struct StreamMixing {
+    int streams, iterations;
+    float epsilon;
+};
+void stream_weights(Cpu& cpu, int rows, Rows terms, StreamMixing mixing, const float* biases_and_scales, Rows out);
+void mix(Cpu& cpu, int rows, Rows parts, int count, std::optional<Rows> extra, std::optional<Rows> weights, Rows out);
+
+// ops/attention.cpp
 
 // A rank's query heads. Its activations hold them, then its key heads, then its value heads.
 struct QueryHeads {
@@ -24,29 +74,30 @@ struct QueryHeads {
     int skipped;      // the first KV head's query heads that earlier ranks own
     int reach;        // how many keys each attends to, counting back from its own
 };
-
-// Copies row-major weights, in their stored type, into `weights` from `first_output` on.
-void pack(const std::byte* source, int first_output, int outputs, const Matrix& weights);
-
-// Each token's row of `table`, which starts at `first_token`. Other ranks' tokens get zeros.
-void embed(Cpu& cpu, int rows, const int32_t* tokens, const Matrix& table, int first_token, Rows out);
-// `offers` holds each rank's embed() side by side. Keeps that of the rank that owns the token.
-void keep_owned(Cpu& cpu, int rows, const int32_t* tokens, std::span<const int> token_bounds, Rows offers, Rows out);
-void select_rows(Cpu& cpu, int rows, const int32_t* sources, Rows x, Rows out);
-void linear(Cpu& cpu, int rows, Rows x, const Matrix& weights, Rows out);
-void add(Cpu& cpu, int rows, Rows sum, Rows addend);
-void rms_norm(Cpu& cpu, int rows, Rows x, const float* weight, float epsilon, Rows out);
-// In place, each of `heads` heads that lie side by side from `first_column` on.
-void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int head_dim, const float* weight,
-                float epsilon);
-// `gate_up` holds the gate's columns, then as many of the up projection's.
-void silu_gate(Cpu& cpu, int rows, Rows gate_up, Rows out);
-// Each position's cosines, then its sines, times `scale`.
-void rope_angles(Cpu& cpu, int rows, const int32_t* positions, const float* frequencies, float scale, Rows out);
 // Rotates the queries and keys in `qkv`, stores keys and values, and attends to them as stored.
-void attention(Cpu& cpu, int rows, Rows qkv, Rows angles, QueryHeads heads, const RowPlaces& places, KvPages pages,
-               Rows out);
-// Joins every rank's columns. Rank r's are those from bounds[r] to bounds[r + 1].
-void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const int> bounds, Rows out);
+void attention(Cpu& cpu, int rows, Rows qkv, Rows angles, QueryHeads heads, int head_dim, const RowPlaces& places,
+               Pages pages, Rows out);
+
+// ops/delta.cpp
+
+struct LaneState {
+    int32_t slot, settled, settles;
+};
+// `weights` is the filters, each head's log rate, then the biases of the decays.
+void delta_rule(Cpu& cpu, int rows, Rows inputs, QueryHeads heads, DeltaShape shape, const float* weights,
+                const RowPlaces& places, const LaneState* lanes, float* slots, Rows out);
+
+// ops/sparse.cpp
+
+struct Sparsity {
+    int pool_rows;  // positions that the indexer takes or leaves together
+    int pools;      // that a row attends to
+    bool with_tail;
+};
+// `inputs` is a key, its gates and the heads' weights. `rings` has one for each lane.
+void select_pools(Cpu& cpu, int rows, Rows inputs, Rows queries, Sparsity sparsity, KeyPooling pooling,
+                  const RowPlaces& places, float* rings, Pages pages, Rows out);
+void latent_attention(Cpu& cpu, int rows, Rows queries, Rows latents, Rows pools, Sparsity sparsity, float scale,
+                      const RowPlaces& places, Pages pages, Rows out);
 
 }  // namespace tensorfold

@@ -2,8 +2,10 @@
 #include "path.h"
 
 #include "compute/attention.h"
+#include "compute/delta.h"
 #include "compute/product.h"
 #include "compute/rowwise.h"
+#include "compute/sparse.h"
 
 namespace tensorfold {
 
@@ -14,10 +16,18 @@ const VectorPath TENSORFOLD_PATH = {
     .read_weight_row = read_weight_row,
     .add = add_row,
     .rms_norm = rms_norm,
-    .silu_gate = silu_gate,
+    .gate = gate,
+    .add_scaled = add_scaled,
+    .sigmoid = sigmoid_of_row,
     .rotate = rotate,
     .store_key_value = store_key_value,
     .attend = attend,
+    .scan_delta = scan_delta,
+    .store_cache_row = store_cache_row,
+    .pool_keys = pool_keys,
+    .score_keys = score_keys,
+    .add_index_scores = add_index_scores,
+    .mix_keys = mix_keys,
     .max = max_of_row,
     .exp_sum = exp_sum,
 };

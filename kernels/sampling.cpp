@@ -215,7 +215,10 @@ void pick_from_whole_rows(Cpu& cpu, Exchange& exchange, std::span<const Draw> dr
     for (int i = 0; i < count; ++i) {
         if (rows[i] != i) std::copy_n(row_of(logits, rows[i]), logits.width, row_of(logits, i));
     }
-    gather(cpu, count, exchange, logits, vocabulary.bounds, whole);
+    std::vector<Run> runs;
+    for (int rank = 0; rank < exchange.ranks; ++rank)
+        runs.push_back({rank, 0, vocabulary.bounds[rank], vocabulary.bounds[rank + 1] - vocabulary.bounds[rank]});
+    gather(cpu, count, exchange, logits, runs, whole);
     cpu.pool.run(count, [&](int i) {
         picks[rows[i]] =
             pick_from_whole_row(cpu.path, draws[rows[i]], row_of(whole, i), whole.width, vocabulary.known_tokens);

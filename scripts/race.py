@@ -46,8 +46,11 @@ def race(name: str, load: Load, ours: Client, theirs: Client, pairs: int) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="the path of llama-server, or the URL of one that is running")
-    parser.add_argument("--gguf", type=Path, help="the model as an f16 GGUF file, if the peer is a path")
+    parser.add_argument(
+        "--gguf", type=Path, help="the model as a GGUF file (f16, or Q8_0 against int8), if the peer is a path"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="and race it against 16 bits too")
     parser.add_argument("--pairs", type=int, default=5)
     arguments = parser.parse_args()
     if "://" not in arguments.peer and arguments.gguf is None:
@@ -56,8 +59,9 @@ def main() -> None:
     tfrank = TFRANK, "launch", "--no-drafts", "--model", arguments.model
     threads = str(len(os.sched_getaffinity(0)))
     with contextlib.ExitStack() as servers:
-        two_ranks = servers.enter_context(serving(*tfrank, "--tp", "2"))
-        three_ranks = servers.enter_context(serving(*tfrank, "--tp", "3"))
+        packing = ["--quantize", arguments.quantize] if arguments.quantize else []
+        ours = servers.enter_context(serving(*tfrank, "--tp", "2", *packing))
+        variant = servers.enter_context(serving(*tfrank, "--tp", "2" if packing else "3"))
         if "://" in arguments.peer:
             peer = Client(arguments.peer)
         else:
@@ -65,8 +69,11 @@ def main() -> None:
             peer = servers.enter_context(serving(arguments.peer, *flags))
         print("| Load | tfrank, tokens/s | Peer, tokens/s | Ratio | Spread |\n|---|---|---|---|---|")
         for name, load in LOADS.items():
-            race(name, load, two_ranks, peer, arguments.pairs)
-        race("One stream, `--tp 3` against `--tp 2`", streams(1), three_ranks, two_ranks, arguments.pairs)
+            race(name, load, ours, peer, arguments.pairs)
+        if packing:
+            race("One stream, against our own 16 bits", streams(1), ours, variant, arguments.pairs)
+        else:
+            race("One stream, `--tp 3` against `--tp 2`", streams(1), variant, ours, arguments.pairs)
 
 
 if __name__ == "__main__":

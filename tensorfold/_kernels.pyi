@@ -11,29 +11,75 @@ _Floats = NDArray[np.float32]
 _Indices = NDArray[np.int32]
 
 MAX_HEAD_DIM: int
+MAX_LATENT_DIM: int
 PAGE_ROWS: int
 PANEL_WIDTH: int
+RING_ROWS: int
 
-class WeightType(enum.Enum):
+class Number(enum.Enum):
     BF16 = 0
     F16 = 1
     F32 = 2
+    E4M3 = 3
+    E2M1 = 4
+    E8M0 = 5
+    I8 = 6
+    U8 = 7
+    U4 = 8
 
 def supported_paths() -> list[str]: ...
 def head_page_elements(head_dim: int, /) -> int: ...
-def matrix_bytes(type: WeightType, outputs: int, inputs: int, /) -> int: ...
+def matrix_bytes(packing: Packing, outputs: int, inputs: int, /) -> int: ...
 
 class Cpu:
     def __init__(self, path: str, threads: int, spin_us: int, /) -> None: ...
 
 class Rows:
-    def __init__(self, array: _Floats, width: int) -> None: ...
+    def __init__(self, array: _Floats, first_column: int, width: int) -> None: ...
+
+class Packing:
+    def __init__(self, codes: Number, group: int, scales: Number, /) -> None: ...
 
 class Matrix:
     outputs: int
     inputs: int
-    def __init__(self, storage: _Bytes, type: WeightType, outputs: int, inputs: int, bias: _Floats | None) -> None: ...
-    def fill(self, first_output: int, rows: _Bytes, /) -> None: ...
+    count: int
+    def __init__(
+        self, storage: _Bytes, packing: Packing, outputs: int, inputs: int, count: int, bias: _Floats | None
+    ) -> None: ...
+    def fill(self, index: int, first_output: int, codes: _Bytes, scales: _Bytes, factor: float, /) -> None: ...
+
+class Places:
+    def __init__(self, lanes: _Indices, positions: _Indices, page_tables: _Indices, /) -> None: ...
+
+class Pages:
+    def __init__(self, store: _Bytes, type: Number, /) -> None: ...
+
+class QueryHeads:
+    def __init__(self, owned: int, per_kv_head: int, skipped: int, reach: int, /) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        experts: int,
+        chosen: int,
+        with_softmax: bool,
+        normalized: bool,
+        scale: float,
+        groups: int,
+        chosen_groups: int,
+        /,
+    ) -> None: ...
+
+class StreamMixing:
+    def __init__(self, streams: int, iterations: int, epsilon: float, /) -> None: ...
+
+class Sparsity:
+    def __init__(self, pool_rows: int, pools: int, with_tail: bool, /) -> None: ...
+
+class DeltaShape:
+    slot_head_floats: int
+    def __init__(self, key_dim: int, value_dim: int, taps: int, decays: int, least_log_decay: float, /) -> None: ...
 
 class ExchangeTimeout(TimeoutError): ...
 class ExchangeBroken(ConnectionError): ...
@@ -85,24 +131,56 @@ class Program:
     def norm_heads(
         self, x: Rows, first_column: int, heads: int, head_dim: int, weight: _Floats, epsilon: float, /
     ) -> None: ...
-    def silu_gate(self, gate_up: Rows, out: Rows, /) -> None: ...
+    def banked_linear(self, x: Rows, bank: Matrix, choices: int, routes: Rows | None, out: Rows, /) -> None: ...
+    def copy(self, x: Rows, out: Rows, /) -> None: ...
+    def gate(self, gates: Rows, x: Rows, with_silu: bool, limit: float, out: Rows, /) -> None: ...
+    def route(self, logits: Rows, routing: Routing, bias: _Floats | None, out: Rows, /) -> None: ...
+    def stream_weights(self, terms: Rows, mixing: StreamMixing, weights: _Floats, out: Rows, /) -> None: ...
+    def mix(self, parts: Rows, count: int, extra: Rows | None, weights: Rows | None, out: Rows, /) -> None: ...
     def rope_angles(self, positions: _Indices, frequencies: Sequence[float], scale: float, out: Rows, /) -> None: ...
     def attention(
+        self, qkv: Rows, angles: Rows, heads: QueryHeads, head_dim: int, places: Places, pages: Pages, out: Rows, /
+    ) -> None: ...
+    def delta_rule(
         self,
-        qkv: Rows,
-        angles: Rows,
-        query_heads: int,
-        per_kv_head: int,
-        skipped: int,
-        reach: int,
+        inputs: Rows,
+        heads: QueryHeads,
+        shape: DeltaShape,
+        weights: _Floats,
+        places: Places,
         lanes: _Indices,
-        positions: _Indices,
-        page_tables: _Indices,
-        pages: NDArray[np.uint16],
+        slots: _Bytes,
         out: Rows,
         /,
     ) -> None: ...
-    def gather(self, exchange: Exchange, piece: Rows, bounds: Sequence[int], out: Rows, /) -> None: ...
+    def select_pools(
+        self,
+        inputs: Rows,
+        queries: Rows,
+        sparsity: Sparsity,
+        dim: int,
+        weights: _Floats,
+        places: Places,
+        rings: _Floats,
+        pages: Pages,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def latent_attention(
+        self,
+        queries: Rows,
+        latents: Rows,
+        pools: Rows,
+        sparsity: Sparsity,
+        scale: float,
+        places: Places,
+        pages: Pages,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def gather(
+        self, exchange: Exchange, piece: Rows, runs: Sequence[tuple[int, int, int, int]], out: Rows, /
+    ) -> None: ...
 
 class SamplingRule:
     def __init__(

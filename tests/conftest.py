@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.checkpoints import save_llama
+from tests.support.checkpoints import save_model
 
 
 def pytest_addoption(parser):
@@ -28,4 +28,4 @@ def private_digest_notes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    return save_llama(tmp_path_factory.mktemp("tiny"))
+    return save_model(tmp_path_factory.mktemp("tiny"))

@@ -9,7 +9,7 @@ import pytest
 
 from tensorfold import Engine, StartError
 from tensorfold.ranks.fingerprint import NUMERICS_VERSION
-from tests.support.checkpoints import REAL_TEXT, SMALL_MODEL, save_llama
+from tests.support.checkpoints import REAL_TEXT, SMALL_MODEL, save_model
 from tests.support.exactness import bits
 from tests.support.server import Server, wait_for, with_startup_code
 
@@ -82,7 +82,7 @@ def test_a_damaged_file_costs_a_recompute_and_is_then_mended(tiny_model, saved, 
 
 def test_other_weights_read_nothing_and_the_oldest_pages_make_room_for_theirs(folder, tmp_path):
     older = set(files_in(folder))
-    other = save_llama(tmp_path / "other", spread=0.1)
+    other = save_model(tmp_path / "other", spread=0.1)
     assert ask(other, folder, cache_disk_gib=15.5 * PAGE_ON_DISK_BYTES / 2**30).cached_tokens == 0
     assert (len(older), len(files_in(folder)), len(older & set(files_in(folder)))) == (2 * 13, 2 * 15, 2 * 2)
 

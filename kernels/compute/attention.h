@@ -12,22 +12,33 @@ constexpr int kBlockPages = 16;
 constexpr int kBlockKeys = kBlockPages * kPageRows;
 constexpr int kValuePanelElements = kPageRows * kPanelWidth;
 
-void store_key_value(const float* key, const float* value, int head_dim, int page_row, uint16_t* head_page) {
-    uint16_t* value_row = head_page + key_elements(head_dim) + page_row * kPanelWidth;
+template <class Kv>
+void store_key_value_as(const float* key, const float* value, int head_dim, int page_row,
+                        typename Kv::Stored* head_page) {
+    auto* value_row = head_page + key_elements(head_dim) + page_row * kPanelWidth;
     for (int first = 0; first < head_dim; first += kPanelWidth) {
         const int count = least(kPanelWidth, head_dim - first);
-        uint16_t rounded[kPanelWidth];
-        store_f16(rounded, keep_first(count, load(key + first), 0.0f));
+        typename Kv::Stored rounded[kPanelWidth];
+        Kv::write(rounded, keep_first(count, load(key + first), 0.0f));
         for (int i = 0; i < count; ++i) head_page[(first + i) * kPageRows + page_row] = rounded[i];
-        store_f16(value_row + first * kPageRows, keep_first(count, load(value + first), 0.0f));
+        Kv::write(value_row + first * kPageRows, keep_first(count, load(value + first), 0.0f));
     }
 }
 
+void store_key_value(const float* key, const float* value, int head_dim, int page_row, Number type,
+                     std::byte* head_page) {
+    with_cache_type(type, [&](auto kv) {
+        using Kv = decltype(kv);
+        store_key_value_as<Kv>(key, value, head_dim, page_row, reinterpret_cast<typename Kv::Stored*>(head_page));
+    });
+}
+
+template <class Kv>
 class Attention {
    public:
     explicit Attention(const QueryGroup& group) : group_(group), value_panels_(ceil_div(group.head_dim, kPanelWidth)) {
         for (int q = 0; q < group.count; ++q) {
-            for (int i = 0; i < group.head_dim; ++i) queries_[q][i] = group.query[q][i] * group.scale;
+            for (int i = 0; i < group.head_dim; ++i) queries_[q][i] = group.query[q][i] * (group.scale * Kv::kUnit);
             for (int p = 0; p < value_panels_; ++p) store(mixed_[q] + p * kPanelWidth, splat(0.0f));
             weight_sums_[q] = splat(0.0f);
             peaks_[q] = -kInfinity;
@@ -45,7 +56,7 @@ class Attention {
         }
         for (int q = 0; q < group_.count; ++q) {
             const float total = sum_lanes(weight_sums_[q]);
-            for (int i = 0; i < group_.head_dim; ++i) group_.out[q][i] = mixed_[q][i] / total;
+            for (int i = 0; i < group_.head_dim; ++i) group_.out[q][i] = mixed_[q][i] / total * Kv::kUnit;
         }
     }
 
@@ -57,7 +68,7 @@ class Attention {
     void find_pages(int page_count) {
         for (int i = 0; i < kBlockPages + kMaxTilePanels; ++i) {
             const int index = least(block_start_ / kPageRows + i, page_count - 1);
-            pages_[i] = group_.head + group_.page_table[index] * group_.page_stride;
+            pages_[i] = as<Kv>(group_.head + group_.page_table[index] * group_.page_bytes);
         }
     }
 
@@ -80,7 +91,7 @@ class Attention {
 
     template <int R, int P>
     __attribute__((noinline)) void score(int first, int first_page) {
-        Tile<F16, R, P> tile;
+        Tile<Kv, R, P> tile;
         TF_UNROLL for (int p = 0; p < P; ++p)
             tile.panel[p] = pages_[first_page + p];
         tile.each_sum([](Vec& sum, int, int) { sum = splat(0.0f); });
@@ -126,7 +137,7 @@ class Attention {
             constexpr int P = decltype(width)::value;
             const int first_dimension = first_panel * kPanelWidth;
             const int offset = key_elements(group_.head_dim) + first_panel * kValuePanelElements;
-            Tile<F16, R, P> tile;
+            Tile<Kv, R, P> tile;
             tile.each_sum(
                 [&](Vec& sum, int row, int column) { sum = load(mixed_[first + row] + first_dimension + column); });
             for (int page = begin_key / kPageRows; page * kPageRows < end_key; ++page) {
@@ -144,7 +155,7 @@ class Attention {
     const QueryGroup& group_;
     const int value_panels_;
     int block_start_;
-    const uint16_t* pages_[kBlockPages + kMaxTilePanels];  // this block's, and a few to prefetch
+    const typename Kv::Stored* pages_[kBlockPages + kMaxTilePanels];  // this block's, and a few to prefetch
     float peaks_[kMaxQueries];
     Vec weight_sums_[kMaxQueries];
     alignas(64) float queries_[kMaxQueries][kHeadStride];
@@ -152,7 +163,9 @@ class Attention {
     alignas(64) float scores_[Register::kTileRows][kScoreStride];
 };
 
-void attend(const QueryGroup& group) { Attention(group).run(); }
+void attend(const QueryGroup& group) {
+    with_cache_type(group.type, [&](auto kv) { Attention<decltype(kv)>(group).run(); });
+}
 
 }  // namespace
 }  // namespace tensorfold

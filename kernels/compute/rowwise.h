@@ -20,17 +20,26 @@ void rms_norm(const float* x, const float* weight, float epsilon, int width, flo
     for (int i = 0; i < width; i += kPanelWidth) store(out + i, load(x + i) * scale * load(weight + i));
 }
 
-void silu_gate(const float* gate, const float* up, int width, float* out) {
+void gate(const float* gates, const float* x, bool with_silu, float limit, int width, float* out) {
     for (int i = 0; i < width; i += kPanelWidth) {
-        const Vec value = load(gate + i);
-        store(out + i, value / (splat(1.0f) + exp(splat(0.0f) - value)) * load(up + i));
+        const Vec opening = min(splat(limit), load(gates + i));
+        const Vec value = max(splat(-limit), min(splat(limit), load(x + i)));
+        store(out + i, (with_silu ? silu(opening) : sigmoid(opening)) * value);
     }
 }
 
-// RoPE in place: dimension i turns with dimension i + head_dim / 2. Heads lie side by side, so
+void add_scaled(const float* x, float weight, int width, float* sum) {
+    for (int i = 0; i < width; i += kPanelWidth) store(sum + i, fma(splat(weight), load(x + i), load(sum + i)));
+}
+
+void sigmoid_of_row(const float* x, int width, float* out) {
+    for (int i = 0; i < width; i += kPanelWidth) store(out + i, sigmoid(load(x + i)));
+}
+
+// RoPE in place: dimension i turns with dimension i + dims / 2. Heads lie side by side, so
 // this one stays within its head.
-void rotate(float* __restrict head, const float* __restrict cos_sin, int head_dim) {
-    const int half = head_dim / 2;
+void rotate(float* __restrict head, const float* __restrict cos_sin, int dims) {
+    const int half = dims / 2;
     for (int i = 0; i < half; ++i) {
         const float first = head[i], second = head[half + i];
         const float cos = cos_sin[i], sin = cos_sin[half + i];

@@ -2,28 +2,12 @@
 // multiply-adds in input order, so a tile's shape changes its speed and never its bits.
 #pragma once
 
-#include "../simd/vec.h"
+#include "numbers.h"
 
 namespace tensorfold {
 namespace {
 
 constexpr int kMaxTilePanels = 4;
-
-// Readers for each stored type. `pair` points at a panel's weights for an even input and the next.
-struct Bf16 {
-    using Stored = uint16_t;
-    static TF_INLINE Vec read(const Stored* pair, int second) {
-        return second ? load_bf16_second(pair) : load_bf16_first(pair);
-    }
-};
-struct F16 {
-    using Stored = uint16_t;
-    static TF_INLINE Vec read(const Stored* pair, int second) { return load_f16(pair + second * kPanelWidth); }
-};
-struct F32 {
-    using Stored = float;
-    static TF_INLINE Vec read(const Stored* pair, int second) { return load(pair + second * kPanelWidth); }
-};
 
 template <int N>
 struct Count {
@@ -79,14 +63,14 @@ struct Tile {
             TF_UNROLL for (int r = 0; r < R; ++r)
                 inputs[r] = splat(column[r * x_stride]);
             TF_UNROLL for (int p = 0; p < P; ++p) {
-                const Vec weights = Weight::read(panel[p] + even_input * kPanelWidth, second);
+                const Vec weights = Weight::read(panel[p] + even_input * (Weight::kPairStride / 2), second);
                 TF_UNROLL for (int r = 0; r < R; ++r)
                     sum[r][p] = fma(inputs[r], weights, sum[r][p]);
             }
         } else {
             Vec weights[P];
             TF_UNROLL for (int p = 0; p < P; ++p)
-                weights[p] = Weight::read(panel[p] + even_input * kPanelWidth, second);
+                weights[p] = Weight::read(panel[p] + even_input * (Weight::kPairStride / 2), second);
             TF_UNROLL for (int r = 0; r < R; ++r) {
                 const Vec inputs = splat(column[r * x_stride]);
                 TF_UNROLL for (int p = 0; p < P; ++p)

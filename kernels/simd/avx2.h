@@ -43,6 +43,16 @@ struct Register {
     static Floats load_f16(const uint16_t* from) {
         return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
     }
+    static __m128i load_bytes(const uint8_t* from) { return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)); }
+    static Floats load_i8(const uint8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(from))); }
+    static Floats load_bits(const uint8_t* from, int shift, int mask) {
+        const __m256i shifted = _mm256_srli_epi32(_mm256_cvtepu8_epi32(load_bytes(from)), shift);
+        return _mm256_cvtepi32_ps(mask << shift >= 0x80 ? shifted : _mm256_and_si256(shifted, _mm256_set1_epi32(mask)));
+    }
+    static Floats load_as_f16(const uint8_t* from, int up, int down, uint16_t mask) {
+        const __m128i moved = _mm_srai_epi16(_mm_slli_epi16(_mm_cvtepu8_epi16(load_bytes(from)), up), down);
+        return _mm256_cvtph_ps(_mm_and_si128(moved, _mm_set1_epi16(mask)));
+    }
     static void store_f16(uint16_t* to, Floats a) {
         _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
     }

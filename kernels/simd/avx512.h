@@ -47,6 +47,16 @@ struct Register {
     static Floats load_f16(const uint16_t* from) {
         return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
     }
+    static __m128i load_bytes(const uint8_t* from) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)); }
+    static Floats load_i8(const uint8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_bytes(from))); }
+    static Floats load_bits(const uint8_t* from, int shift, int mask) {
+        const __m512i shifted = _mm512_srli_epi32(_mm512_cvtepu8_epi32(load_bytes(from)), shift);
+        return _mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask)));
+    }
+    static Floats load_as_f16(const uint8_t* from, int up, int down, uint16_t mask) {
+        const __m256i moved = _mm256_srai_epi16(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(from)), up), down);
+        return _mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(mask)));
+    }
     static void store_f16(uint16_t* to, Floats a) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
     }

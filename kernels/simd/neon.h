@@ -38,6 +38,21 @@ struct Register {
         return vreinterpretq_f32_u32(vandq_u32(load_pairs(pairs), vdupq_n_u32(0xffff0000)));
     }
     static Floats load_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+    static uint16x4_t load_bytes(const uint8_t* from) {
+        uint32_t four;
+        __builtin_memcpy(&four, from, sizeof four);
+        return vget_low_u16(vmovl_u8(vcreate_u8(four)));
+    }
+    static int16x4_t up_and_down(const uint8_t* from, int up, int down) {
+        return (vreinterpret_s16_u16(load_bytes(from) << up)) >> down;
+    }
+    static Floats load_i8(const uint8_t* from) { return vcvtq_f32_s32(vmovl_s16(up_and_down(from, 8, 8))); }
+    static Floats load_bits(const uint8_t* from, int shift, int mask) {
+        return vcvtq_f32_u32(vmovl_u16(vand_u16(load_bytes(from) >> shift, vdup_n_u16(mask))));
+    }
+    static Floats load_as_f16(const uint8_t* from, int up, int down, uint16_t mask) {
+        return vcvt_f32_f16(vreinterpret_f16_s16(vand_s16(up_and_down(from, up, down), vdup_n_s16(mask))));
+    }
     static void store_f16(uint16_t* to, Floats a) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(a))); }
 };
 

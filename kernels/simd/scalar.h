@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#define TF_UNROLL  // which here would only slow the build
+
 namespace tensorfold {
 namespace {
 
@@ -48,6 +50,16 @@ struct Register {
         if (magnitude >= 0x7c00) return from_bits(sign | 0x7f800000 | magnitude << 13);
         if (magnitude < 0x0400) return from_bits(sign | bits(static_cast<float>(magnitude) * 0x1p-24f));
         return from_bits(sign | ((magnitude << 13) + ((127 - 15) << 23)));
+    }
+
+    static float load_i8(const uint8_t* from) { return static_cast<int8_t>(*from); }
+    static float load_bits(const uint8_t* from, int shift, int mask) {
+        return static_cast<float>(*from >> shift & mask);
+    }
+    // Moves a small float's sign up to the top of 16 bits, and its other fields back down to float16's.
+    static float load_as_f16(const uint8_t* from, int up, int down, uint16_t mask) {
+        const uint16_t half = static_cast<int16_t>(*from << up) >> down & mask;
+        return load_f16(&half);
     }
 
     // Rounds to nearest, ties to even. `a` is within float16's range, or NaN.

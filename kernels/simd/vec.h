@@ -11,7 +11,9 @@
 #include "../layout.h"
 
 #define TF_INLINE inline __attribute__((always_inline))
+#ifndef TF_UNROLL
 #define TF_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace tensorfold {
 namespace {
@@ -41,6 +43,13 @@ TF_INLINE Vec load_bf16_first(const uint16_t* pairs) {
 }
 TF_INLINE Vec load_bf16_second(const uint16_t* pairs) {
     TF_EACH_REGISTER(load_bf16_second(pairs + 2 * i * Register::kLanes));
+}
+TF_INLINE Vec load_i8(const uint8_t* from) { TF_EACH_REGISTER(load_i8(from + i * Register::kLanes)); }
+TF_INLINE Vec load_bits(const uint8_t* from, int shift, int mask) {
+    TF_EACH_REGISTER(load_bits(from + i * Register::kLanes, shift, mask));
+}
+TF_INLINE Vec load_as_f16(const uint8_t* from, int up, int down, uint16_t mask) {
+    TF_EACH_REGISTER(load_as_f16(from + i * Register::kLanes, up, down, mask));
 }
 TF_INLINE Vec operator+(const Vec& a, const Vec& b) { TF_EACH_REGISTER(add(a.part[i], b.part[i])); }
 TF_INLINE Vec operator-(const Vec& a, const Vec& b) { TF_EACH_REGISTER(sub(a.part[i], b.part[i])); }
@@ -108,6 +117,27 @@ TF_INLINE Vec exp(const Vec& unbounded) {
     TF_UNROLL for (float coefficient : kTaylor)
         series = fma(series, r, splat(coefficient));
     return if_less(unbounded, floor, splat(0.0f), series * low_bits_to_exponent(shifted));
+}
+
+TF_INLINE Vec sigmoid(const Vec& x) { return splat(1.0f) / (splat(1.0f) + exp(splat(0.0f) - x)); }
+TF_INLINE Vec silu(const Vec& x) { return x / (splat(1.0f) + exp(splat(0.0f) - x)); }
+
+// log(1 + e^x) is max(x, 0) + 2 atanh z, where z = u / (2 + u) and u = e^-|x|. So z is at most 1/3.
+TF_INLINE Vec softplus(const Vec& x) {
+    const Vec u = exp(min(splat(0.0f) - x, x));
+    const Vec z = u / (splat(2.0f) + u);
+    Vec series = splat(0.0f);
+    TF_UNROLL for (int power = 15; power > 0; power -= 2)
+        series = fma(series, z * z, splat(2.0f / power));
+    return fma(z, series, max(splat(0.0f), x));
+}
+
+// Stores only the first `count` lanes, where what follows belongs to someone else.
+TF_INLINE void store_first(int count, float* to, const Vec& a) {
+    if (count >= kPanelWidth) return store(to, a);
+    float lanes[kPanelWidth];
+    store(lanes, a);
+    for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
 }  // namespace

@@ -4,45 +4,26 @@ Every operation keeps the contract: a row's result depends on that row and its l
 and never on the row count, the other rows, the shard or the thread count.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorfold import _kernels
 from tensorfold.backends.sampling import Pick, Sampling
-
-PAGE_ROWS = _kernels.PAGE_ROWS
-ALL_KEYS = 2**30
+from tensorfold.backends.shapes import Bounds, DeltaShape, QueryHeads, Routing, Sparsity, StreamMixing
+from tensorfold.backends.stored import StoredMatrix, StoredVector
 
 Indices: TypeAlias = NDArray[np.int32]
-Bounds: TypeAlias = tuple[int, ...]  # rank r owns the items from bounds[r] to bounds[r + 1]
 
 # Each backend has its own types for these. Models only pass them along.
 Rows: TypeAlias = Any  # activations, one row a token
 Matrix: TypeAlias = Any
+Bank: TypeAlias = Any  # matrices of one shape and packing
 Vector: TypeAlias = Any
-Pages: TypeAlias = Any  # one layer's keys and values
+Store: TypeAlias = Any  # bytes that last between steps, as [entry, head, byte]
 Sampler: TypeAlias = Any
-
-
-class StoredRows(Protocol):
-    """Some rows of a checkpoint's tensor, not yet read."""
-
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    def blocks(self) -> Iterator[NDArray[np.uint8]]:
-        """The rows' bytes, a few rows at a time."""
-
-    def as_float32(self) -> NDArray[np.float32]: ...
-
-    def drop_from_page_cache(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -55,12 +36,7 @@ class Batch:
     page_tables: Indices  # [lane, position // page rows]
     head_rows: Indices  # the rows that go on to the output head
 
-
-class QueryHeads(NamedTuple):
-    owned: int
-    per_kv_head: int
-    skipped: int  # the first KV head's query heads that earlier ranks own
-    reach: int = ALL_KEYS  # how many keys each attends to, counting back from its own
+    states: Indices  # [lane]: its slot, and the position that the slot's state stands at before and after the step
 
 
 class Draw(NamedTuple):
@@ -80,19 +56,31 @@ class Backend(Protocol):
     @property
     def weight_bytes(self) -> int: ...
 
-    def load_matrix(self, stack: Sequence[StoredRows], biases: Sequence[StoredRows] = ()) -> Matrix:
+    def load_matrix(self, stack: Sequence[StoredMatrix], biases: Sequence[StoredVector] = ()) -> Matrix:
         """One matrix whose outputs are those of `stack`, in order, kept at their stored width."""
 
-    def load_vector(self, stack: Sequence[StoredRows]) -> Vector: ...
+    def load_bank(self, matrices: Sequence[StoredMatrix]) -> Bank: ...
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int: ...
+    def load_vector(self, stack: Sequence[StoredVector]) -> Vector: ...
 
-    def allocate_pages(self, pages: int, kv_heads: int, head_dim: int) -> Pages: ...
+    # The bytes that one head takes in an entry of a store. They don't depend on which rank holds it.
 
-    def read_pages(self, pages: Pages, numbers: Sequence[int]) -> NDArray[np.uint8]:
-        """A copy, as [page, KV head, byte]. A head's bytes don't depend on which rank holds it."""
+    def kv_page_bytes(self, head_dim: int, fp8: bool) -> int: ...
 
-    def write_pages(self, pages: Pages, numbers: Sequence[int], content: NDArray[np.uint8]) -> None: ...
+    def shared_page_bytes(self, rows: int, width: int, fp8: bool) -> int: ...
+
+    def state_bytes(self, shape: DeltaShape) -> int: ...
+
+    def ring_bytes(self, width: int) -> int: ...
+
+    def allocate(self, entries: int, heads: int, head_bytes: int) -> Store: ...
+
+    def read(self, store: Store, entries: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy."""
+
+    def write(self, store: Store, entries: Sequence[int], content: NDArray[np.uint8]) -> None: ...
+
+    def copy_entry(self, store: Store, source: int, target: int) -> None: ...
 
     def record(self, forward: Callable[[], Rows], max_rows: int) -> Pass:
         """Captures the operations that `forward` calls, to be replayed for any row count."""
@@ -104,10 +92,24 @@ class Backend(Protocol):
 
     def select_rows(self, x: Rows, sources: Indices) -> Rows: ...
 
+    def columns(self, x: Rows, start: int, stop: int) -> Rows:
+        """A view, for reading."""
+
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        """Side by side."""
+
+    def copy(self, x: Rows, target: Rows) -> None: ...
+
     def linear(self, x: Rows, weights: Matrix) -> Rows: ...
 
     def logits(self, x: Rows, weights: Matrix) -> Rows:
         """A product that stays in float32, whatever type activations have."""
+
+    def banked_linear(self, x: Rows, bank: Bank, chosen: Rows | None = None, *, float32: bool = False) -> Rows:
+        """A product with each matrix that the row has chosen, or with all, side by side.
+
+        `x` has one input for them all, or one for each.
+        """
 
     def add_into(self, residual: Rows, addend: Rows) -> None: ...
 
@@ -116,16 +118,69 @@ class Backend(Protocol):
     def norm_heads(self, x: Rows, heads: range, head_dim: int, weight: Vector, epsilon: float) -> None:
         """An RMS norm of each of these heads of `x`, in place."""
 
-    def silu_gate(self, gate_up: Rows) -> Rows:
-        """silu(the first half of the columns) * the second half."""
+    def gate(self, gates: Rows, x: Rows, *, with_silu: bool, limit: float | None = None) -> Rows:
+        """silu(gates) * x, or sigmoid(gates) * x. `limit` caps the gates, and x on both sides."""
+
+    def route(self, logits: Rows, routing: Routing, bias: Vector | None) -> Rows:
+        """The chosen experts' numbers in rising order, their weights, then a shared expert's weight.
+
+        That is the sigmoid of one more logit, or else 1. `bias` sways the choice and not the weights.
+        """
+
+    def stream_weights(self, terms: Rows, mixing: StreamMixing, biases_and_scales: Vector, /) -> Rows:
+        """For `mix`: the weights of a layer's input, then those of each new stream. `terms` sum to their logits."""
+
+    def mix(self, parts: Rows, count: int, extra: Rows | None = None, weights: Rows | None = None) -> Rows:
+        """Sums of `count` parts and the extra one, in that order: one for each set of weights, or else their mean."""
 
     def rope_angles(self, positions: Indices, frequencies: Sequence[float], scale: float) -> Rows: ...
 
-    def attention(self, qkv: Rows, angles: Rows, heads: QueryHeads, pages: Pages, batch: Batch) -> Rows:
-        """Applies RoPE, stores the rows' keys and values, and attends to the lane's as stored."""
+    def attention(
+        self, qkv: Rows, angles: Rows, heads: QueryHeads, head_dim: int, pages: Store, fp8: bool, batch: Batch
+    ) -> Rows:
+        """Turns each head's first dimensions, stores the rows' keys and values, and attends to the lane's as stored."""
 
-    def gather(self, piece: Rows, bounds: Bounds) -> Rows:
-        """Every rank's columns, side by side."""
+    def delta_rule(
+        self, inputs: Rows, heads: QueryHeads, shape: DeltaShape, weights: Vector, slots: Store, batch: Batch
+    ) -> Rows:
+        """`inputs` is queries, keys, values, strengths and decays, before any convolution, norm or activation.
+
+        `weights` is the filters as [tap, column], each head's log rate, then the decays' biases. A slot's state
+        stands at a page's edge, and the rows since then are replayed from its ring, so drafts can be rejected.
+        """
+
+    def select_pools(
+        self,
+        inputs: Rows,
+        queries: Rows,
+        sparsity: Sparsity,
+        dim: int,
+        weights: Vector,
+        rings: Store,
+        pages: Store,
+        batch: Batch,
+    ) -> Rows:
+        """Stores a key for each pool that the step completes, and gives each row's best pools in rising order.
+
+        `inputs` is a key, its gates and each head's weight. `weights` is the key's layer norm, then the gates'
+        biases for each row of a pool. Columns past a row's count of whole pools mean nothing.
+        """
+
+    def latent_attention(
+        self,
+        queries: Rows,
+        latents: Rows,
+        pools: Rows,
+        sparsity: Sparsity,
+        scale: float,
+        pages: Store,
+        fp8: bool,
+        batch: Batch,
+    ) -> Rows:
+        """Stores the latents, which are both key and value for every head, and attends to those in `pools`."""
+
+    def gather(self, piece: Rows, *segments: Bounds) -> Rows:
+        """Whole segments, side by side. A piece has the rank's columns of each."""
 
     # Sampling, which is not recorded.
 

@@ -16,6 +16,8 @@ def option(metavar: str, description: str, **more: Any) -> Any:
 Model = Annotated[str, option("ID|FOLDER", "A hub id, or a folder with safetensors weights.")]
 Revision = Annotated[str | None, option("REV", "The hub branch, tag or commit.")]
 Drafter = Annotated[str | None, option("ID|FOLDER", "A smaller model with the same tokenizer, to draft tokens.")]
+Quantize = Annotated[str | None, option("int8|int4", "Pack the 16-bit weights while they load.")]
+KvDtype = Annotated[str, option("auto|fp8", "The type of the KV cache; auto has 16 bits.")]
 Ranks = Annotated[int | None, option("N", "Ranks to split the model across.  [default: one a host, or 1]")]
 Hosts = Annotated[str | None, option("a,b,c", "Where the ranks run, over ssh. user@host and aliases work.")]
 Ssh = Annotated[str | None, option("CMD", "The ssh command.  [default: ssh]")]

@@ -13,7 +13,7 @@ from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
 
 GB10_BANDWIDTH_GB_S = 273.0
 ROCE_EXCHANGE_US = 15.0
-_MODEL_FLAGS = "model", "revision", "drafter", "tp", "shares", "memory_gib", "device_gib"
+_MODEL_FLAGS = "model", "revision", "quantize", "kv_dtype", "drafter", "tp", "shares", "memory_gib", "device_gib"
 _BARE_FLAGS = "page_rows", "fixed_mib"
 
 
@@ -30,6 +30,8 @@ def plan(
     invocation: typer.Context,
     model: flags.Model = DEFAULT_MODEL,
     revision: flags.Revision = None,
+    quantize: flags.Quantize = None,
+    kv_dtype: flags.KvDtype = "auto",
     drafter: flags.Drafter = None,
     tp: flags.Ranks = None,
     shares: flags.Shares = None,
@@ -91,9 +93,9 @@ def _plan_model(
     # Imported late, so that --help is quick.
     from tensorfold.backends.cpu import memory as host_memory
     from tensorfold.backends.device import GPU_RESERVED_SHARE, Memory
-    from tensorfold.engine.sizing import plan_for
-    from tensorfold.models.config import read_spec
-    from tensorfold.models.footprint import decode_ceiling, footprints
+    from tensorfold.engine.sizing import lane_fixed_bytes, plan_for
+    from tensorfold.engine.specs import spec_for
+    from tensorfold.models.footprint import decode_ceiling, footprints, together
     from tensorfold.models.hub import find_headers
     from tensorfold.models.shares import Layout
 
@@ -101,9 +103,13 @@ def _plan_model(
         find_headers(settings.model, settings.revision),
         *([find_headers(settings.drafter, None)] if settings.drafter else []),
     ]
-    models = [(read_spec(folder), checkpoint) for folder, checkpoint in found]
+    models = [
+        (spec_for(settings, folder, checkpoint, is_drafter=number > 0), checkpoint)
+        for number, (folder, checkpoint) in enumerate(found)
+    ]
     spec, shares = models[0][0], settings.rank_shares
-    ranks, layout = footprints(models, shares), Layout.of(spec, shares)
+    by_model = [footprints(*model, shares) for model in models]
+    ranks, layout = together(by_model), Layout.of(spec, shares)
     if device_gib is not None:
         memories = [Memory(str(rank), int(device_gib * GIB), GPU_RESERVED_SHARE) for rank in range(len(ranks))]
     else:  # a stated room is for whatever machine the user has in mind, not this one
@@ -115,16 +121,17 @@ def _plan_model(
             {
                 "rank": rank,
                 "share": shares[rank] / sum(shares),
-                "query_heads": layout.heads(rank).owned,
-                "kv_heads": len(layout.kv_heads(rank)),
+                "query_heads": layout.attention.heads(rank).owned,
+                "kv_heads": len(layout.attention.kv_heads(rank)),
                 "weight_bytes": footprint.weight_bytes,
-                "pool_bytes": pool_pages * footprint.page_bytes,
+                "pool_bytes": pool_pages * footprint.page_bytes
+                + settings.parallel * lane_fixed_bytes(settings, footprint),
             }
             for rank, footprint in enumerate(ranks)
         ],
         "bandwidth_gb_s": bandwidth_gb_s,
         "exchange_us": exchange_us,
-        "decode_ceiling_tokens_per_second": decode_ceiling(*models[0], shares, bandwidth_gb_s * 1e9, exchange_us / 1e6),
+        "decode_ceiling_tokens_per_second": decode_ceiling(spec, by_model[0], bandwidth_gb_s * 1e9, exchange_us / 1e6),
     }
 
 

@@ -7,29 +7,32 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tensorfold.backends.interface import PAGE_ROWS
+from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.served import Served
 from tensorfold.engine.settings import Settings
-from tensorfold.engine.sizing import plan_for
-from tensorfold.engine.warm_up import CHUNK_TARGET_S, compile_kernels, time_steps
+from tensorfold.engine.sizing import plan_for, slots_per_lane
+from tensorfold.engine.warm_up import CHUNK_TARGET_S, compile_kernels, time_draft_head, time_steps
 from tensorfold.errors import StartError
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.drafts.head import DraftHead
 from tensorfold.lanes.drafts.model import DraftModel
 from tensorfold.lanes.drafts.source import DraftSource
 from tensorfold.lanes.fill import FillRules
 from tensorfold.lanes.memory_plan import GIB, MemoryPlan
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.states import StatePool
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.models.checkpoint import Checkpoint
-from tensorfold.models.footprint import footprint_of, footprints
+from tensorfold.models.footprint import footprint_of, footprints, together
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.group import RankGroup
+from tensorfold.ranks.messages import Loaded
 from tensorfold.ranks.page_files import FoundPage
-from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
+from tensorfold.ranks.step import DRAFTER, TARGET, VERIFY_ROWS, Capacity
 
 log = logging.getLogger(__name__)
 
@@ -53,27 +56,31 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
     shares = tuple(settings.rank_shares[member.slot] for member in group.members)
     plan = _plan(settings, served.models, group, shares)
     most_rows = _fill_rules(settings, DEFAULT_CHUNK_ROWS[group.surveys[0].device.backend][1])
-    capacity = Capacity(settings.parallel, most_rows.chunk_rows, most_rows.solo_rows, PAGE_ROWS, plan.context)
+    spec = served.models[TARGET].spec
+    slots = settings.parallel * slots_per_lane(settings) if spec.delta_rule else 0
+    capacity = Capacity(settings.parallel, most_rows.chunk_rows, most_rows.solo_rows, PAGE_ROWS, plan.context, slots)
     pages = plan.pages + (plan.cache_pages or 0)
     fingerprint = group.join(served.models, shares, capacity, pages, served.known_tokens, settings.cache_dir)
     announce("Loading weights")
-    loads, disk = group.load(), None
+    loads = group.load()
     for member, loaded in zip(group.members, loads, strict=True):
         if loaded.disk_problem is not None:
             problem = f"{member.name} can't use {settings.cache_dir}: {loaded.disk_problem}."
             if is_first:
                 raise StartError(f"{problem} Choose another --cache-dir.")
             log.warning("%s", problem)  # which now only costs recomputes
-    if settings.cache_dir is not None:
-        pages_on_disks = [loaded.pages_on_disk for loaded in loads if loaded.pages_on_disk is not None]
-        disk = _disk_index(settings, served.models[TARGET], fingerprint.numerics_digest, pages_on_disks)
-    lanes = Lanes(capacity, PagePool(plan.pages, plan.cache_pages, disk))
+    disks = _disk_indexes(settings, served.models[TARGET], fingerprint.numerics_digest, loads)
+    states = StatePool(slots, PAGE_ROWS, caching=plan.cache_pages is not None, disk=disks[1]) if slots else None
+    lanes = Lanes(capacity, PagePool(plan.pages, plan.cache_pages, disks[0]), states)
     rules, paces = _warm_up(settings, group, capacity, announce)
+    head_costs = time_draft_head(group, capacity, announce) if spec.draft_head and plan.context > VERIFY_ROWS else None
 
     def schedule(stepper: Stepper) -> Scheduler:
         sources: list[DraftSource] = [] if settings.no_drafts else [Copies()]
         if settings.drafter is not None:
             sources.append(DraftModel(stepper, paces[DRAFTER].prompt, lanes.pool, PAGE_ROWS, rules.chunk_rows))
+        if head_costs is not None:
+            sources.append(DraftHead(stepper, head_costs))
         return Scheduler(lanes, stepper, rules, paces[TARGET], sources)
 
     intake = Intake(served.tokenizer, served.known_tokens, plan.context, PAGE_ROWS, served.end_tokens, served.defaults)
@@ -81,7 +88,7 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
 
 
 def _plan(settings: Settings, models: list[ModelFiles], group: RankGroup, shares: Sequence[float]) -> MemoryPlan:
-    ranks = footprints([(model.spec, Checkpoint.in_folder(Path(model.folder))) for model in models], shares)
+    ranks = together(footprints(model.spec, Checkpoint.in_folder(Path(model.folder)), shares) for model in models)
     memories, window = (
         [survey.device.memory for survey in group.surveys],
         settings.context or models[TARGET].spec.window,
@@ -100,16 +107,31 @@ def _plan(settings: Settings, models: list[ModelFiles], group: RankGroup, shares
     return plan
 
 
-def _disk_index(settings: Settings, model: ModelFiles, numerics: str, disks: list[list[FoundPage]]) -> DiskIndex:
-    """A page counts at its whole size, which is the most that any one host holds of it."""
-    whole = footprint_of(model.spec, Checkpoint.in_folder(Path(model.folder)), [1], 0)
-    page_bytes = whole.page_bytes + (model.spec.kv_heads + 1) * DISK_BLOCK_BYTES
+def _disk_indexes(
+    settings: Settings, model: ModelFiles, numerics: str, loads: list[Loaded]
+) -> Sequence[DiskIndex | None]:
+    """Of pages and of any states, which split the quota. Each counts at its whole size, the most that a host holds."""
+    if settings.cache_dir is None:
+        return None, None
+    spec, whole = model.spec, footprint_of(model.spec, Checkpoint.in_folder(Path(model.folder)), [1], 0)
+    sizes = [
+        (whole.page_bytes, spec.kv_heads),
+        *([(whole.state_bytes, spec.delta_rule.value_heads)] if spec.delta_rule else []),
+    ]
+    quota_bytes, indexes = int(settings.cache_disk_gib * GIB / len(sizes)), []
+    for kind, (content_bytes, files) in enumerate(sizes):
+        size_bytes = content_bytes + (files + 1) * DISK_BLOCK_BYTES
+        found = _found([disk for loaded in loads if (disk := loaded.on_disk[kind]) is not None], size_bytes)
+        indexes.append(DiskIndex(numerics, quota_bytes, size_bytes, found, of_states=bool(kind)))
+    return indexes
+
+
+def _found(disks: list[list[FoundPage]], least_bytes: int) -> list[tuple[str, int, bool]]:
     readable = set.intersection(*({page.name for page in disk if page.has_own_heads} for disk in disks))
     sizes: dict[str, int] = {}
     for page in sorted((page for disk in disks for page in disk), key=lambda page: page.written_s):
-        sizes[page.name] = max(sizes.get(page.name, page_bytes), page.size_bytes)
-    found = ((name, size_bytes, name in readable) for name, size_bytes in sizes.items())
-    return DiskIndex(numerics, int(settings.cache_disk_gib * GIB), page_bytes, found)
+        sizes[page.name] = max(sizes.get(page.name, least_bytes), page.size_bytes)
+    return [(name, size_bytes, name in readable) for name, size_bytes in sizes.items()]
 
 
 def _warm_up(

@@ -1,5 +1,6 @@
 """What the leader serves: the checkpoints, the tokenizer and the defaults for requests."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 from tensorfold.engine.checking import checked
 from tensorfold.engine.options import Options
 from tensorfold.engine.settings import Settings
+from tensorfold.engine.specs import spec_for, stretch_warning
 from tensorfold.errors import RequestError, StartError
+from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.digest import describe_model
 from tensorfold.models.files import read_text
@@ -16,6 +19,8 @@ from tensorfold.models.hub import find_model
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.step import DRAFTER, TARGET
 from tensorfold.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,14 @@ class Served:
 
 def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
-    models = [_find(settings.model, settings.revision, announce)]
+    models = [_find(settings, settings.model, settings.revision, announce, is_drafter=False)]
     folder = Path(models[TARGET].folder)
+    if warning := stretch_warning(models[TARGET].spec):
+        log.warning("%s", warning)
     tokenizer = Tokenizer(folder, template)
     known_tokens = min(tokenizer.known_tokens, models[TARGET].spec.vocab_size)
     if settings.drafter is not None:
-        models.append(_find(settings.drafter, None, announce))
+        models.append(_find(settings, settings.drafter, None, announce, is_drafter=True))
         drafter = models[DRAFTER]
         if drafter.spec.vocab_size < known_tokens or Tokenizer(Path(drafter.folder)).vocabulary != tokenizer.vocabulary:
             raise StartError(
@@ -43,12 +50,13 @@ def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
     return Served(models, tokenizer, known_tokens, *_request_defaults(settings, folder, tokenizer))
 
 
-def _find(model: str, revision: str | None, announce: Callable[[str], None]) -> ModelFiles:
+def _find(
+    settings: Settings, model: str, revision: str | None, announce: Callable[[str], None], *, is_drafter: bool
+) -> ModelFiles:
     announce(f"Reading {model}")
     folder = find_model(model, revision, lambda folder: (read_spec(folder), read_generation_config(folder)), announce)
-    return describe_model(
-        folder, read_spec(folder), lambda path: announce(f"Hashing {path.name}, which is new or has changed")
-    )
+    spec = spec_for(settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter)
+    return describe_model(folder, spec, lambda path: announce(f"Hashing {path.name}, which is new or has changed"))
 
 
 def _request_defaults(settings: Settings, folder: Path, tokenizer: Tokenizer) -> tuple[Options, frozenset[int]]:

@@ -26,6 +26,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     revision: str | None = None
     chat_template: str | None = None
     name: str | None = None
+    quantize: Literal["int8", "int4"] | None = None
+    kv_dtype: Literal["auto", "fp8"] = "auto"
 
     max_tokens: _Positive | None = None
     temperature: Temperature | None = None

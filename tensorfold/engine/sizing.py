@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 
 from tensorfold.backends.device import Memory
-from tensorfold.backends.interface import PAGE_ROWS
+from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.engine.settings import Settings
 from tensorfold.errors import StartError
 from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
+from tensorfold.lanes.states import SLOTS_PER_LANE
 from tensorfold.models.footprint import Footprint
+
+
+def slots_per_lane(settings: Settings) -> int:
+    return 1 if settings.prompt_cache_gib == 0 else SLOTS_PER_LANE
+
+
+def lane_fixed_bytes(settings: Settings, rank: Footprint) -> int:
+    return slots_per_lane(settings) * rank.state_bytes + rank.lane_bytes
 
 
 def plan_for(settings: Settings, window: int, ranks: Sequence[Footprint], memories: Sequence[Memory]) -> MemoryPlan:
@@ -15,9 +24,12 @@ def plan_for(settings: Settings, window: int, ranks: Sequence[Footprint], memori
     if (settings.context or 0) > window:
         raise StartError(f"--context is {settings.context:,}, past the model's window of {window:,} tokens. Lower it.")
     page_bytes = max(rank.page_bytes for rank in ranks)
+    fixed_bytes = max(lane_fixed_bytes(settings, rank) for rank in ranks)
     room_gib = settings.memory_gib
     if memories:
-        free_gib = _pages_that_fit(ranks, memories) * page_bytes / GIB
+        free_gib = (
+            _pages_that_fit(settings, ranks, memories) * page_bytes + (settings.parallel - 1) * fixed_bytes
+        ) / GIB
         measured_gib = free_gib * (1 - memories[0].reserved_share)
         room_gib = room_gib or measured_gib
         if room_gib > free_gib:
@@ -31,12 +43,13 @@ def plan_for(settings: Settings, window: int, ranks: Sequence[Footprint], memori
         lanes=settings.parallel,
         page_rows=PAGE_ROWS,
         page_bytes=page_bytes,
+        lane_fixed_bytes=fixed_bytes,
         asked_cache_bytes=settings.asked_cache_bytes,
         may_cut_context=settings.context is None,
     )
 
 
-def _pages_that_fit(ranks: Sequence[Footprint], memories: Sequence[Memory]) -> float:
+def _pages_that_fit(settings: Settings, ranks: Sequence[Footprint], memories: Sequence[Memory]) -> float:
     counts = []
     for rank, memory in enumerate(memories):
         load = sum((shard for shard, other in zip(ranks, memories, strict=True) if other.id == memory.id), Footprint())
@@ -48,5 +61,6 @@ def _pages_that_fit(ranks: Sequence[Footprint], memories: Sequence[Memory]) -> f
                 "or choose a smaller model."
             )
         if load.page_bytes:
-            counts.append((memory.free_bytes - load.weight_bytes) / load.page_bytes)
+            fixed_bytes = settings.parallel * lane_fixed_bytes(settings, load)
+            counts.append((memory.free_bytes - load.weight_bytes - fixed_bytes) / load.page_bytes)
     return min(counts)

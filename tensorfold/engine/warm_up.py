@@ -8,7 +8,7 @@ from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.scheduler import Pace
 from tensorfold.ranks.group import START_SILENCE_S, RankGroup
 from tensorfold.ranks.runner import HEAD_ROWS
-from tensorfold.ranks.step import Capacity, Opening, Part
+from tensorfold.ranks.step import DRAFT_HEAD, TARGET, Capacity, Opening, Part
 
 CHUNK_TARGET_S = 0.125  # at the start of a prompt; deep into a long one, attention adds as much again
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
@@ -54,6 +54,22 @@ def time_steps(
     decode_s = {rows: fastest_s(rows, rows) for rows in DECODE_ROWS if rows <= min(capacity.window, capacity.step_rows)}
     few_rows_s = {rows: seconds for rows, seconds in decode_s.items() if rows < first_rows / 4}
     return Pace(prompt=StepCosts(few_rows_s | prompt_s), decode=StepCosts(decode_s))
+
+
+def time_draft_head(group: RankGroup, capacity: Capacity, announce: Callable[[str], None]) -> StepCosts:
+    def step_s(model: int, parts: list[Part]) -> float:
+        started_s = time.monotonic()
+        group.start_step(model, parts)
+        group.finish_step(START_SILENCE_S)
+        return time.monotonic() - started_s
+
+    def fastest_s(lanes: range) -> float:
+        step_s(TARGET, [Part(lane, 0, [0], [0], Opening(Sampling(), slot=lane), drawn_rows=1) for lane in lanes])
+        drafts = ([Part(lane, position, [0], drawn_rows=1) for lane in lanes] for position in range(1, 2 + REPEATS))
+        return min([step_s(DRAFT_HEAD, parts) for parts in drafts][1:])  # the first runs no layer
+
+    announce("Warming up the draft head")
+    return StepCosts({lanes: fastest_s(range(lanes)) for lanes in {1, capacity.lanes}})
 
 
 def _run(group: RankGroup, model: int, capacity: Capacity, rows: int, drawn_rows: int, sampling: Sampling) -> None:

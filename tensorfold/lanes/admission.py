@@ -6,6 +6,7 @@ import itertools
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.prompt_cache import PageKey
+from tensorfold.lanes.states import StatePool
 from tensorfold.ranks.step import Capacity
 
 MAX_OVERTAKEN = 8  # smaller requests that may pass one that doesn't fit yet
@@ -14,8 +15,8 @@ MAX_BACKGROUND_YIELDS = 2  # after which a background lane keeps its pages as a 
 
 
 class Lanes:
-    def __init__(self, capacity: Capacity, pool: PagePool) -> None:
-        self.pool, self.page_rows = pool, capacity.page_rows
+    def __init__(self, capacity: Capacity, pool: PagePool, states: StatePool | None = None) -> None:
+        self.pool, self.states, self.page_rows = pool, states, capacity.page_rows
         self.waiting: list[Job] = []  # in order of arrival
         self.running: list[Job] = []  # in order of admission
         self._capacity = capacity
@@ -71,7 +72,8 @@ class Lanes:
         while len(job.pages) < job.shared_pages:
             key = job.keys[len(job.pages)]
             page = self.pool.cache.find(key)
-            if page is None and key in self._fillers:
+            awaits_state = len(job.pages) + 1 == job.shared_pages and not self._can_resume(key)
+            if (page is None or awaits_state) and key in self._fillers:
                 return self._fillers[key]
             if page is None or not (self.pool.is_live(page) or self.pool.available > 0):
                 job.shared_pages = len(job.pages)  # its filler has gone, so it fills the rest itself
@@ -85,6 +87,21 @@ class Lanes:
             if job.is_first_try:
                 job.cached_tokens = job.target.computed
         return None
+
+    def fall_back_to_a_state(self, job: Job) -> None:
+        """Just before a first part: gives back the pages past the last kept state, to compute them again."""
+        if self.states is None or job.target.begun or job.resumed_slot == job.state_slot:
+            return
+        held = pages = job.target.computed // self.page_rows
+        while pages and self.states.find(job.keys[pages - 1]) is None:
+            pages -= 1
+        job.resumed_slot = self.states.find(job.keys[pages - 1]) if pages else None
+        if pages < held:
+            self.pool.give_back(job.pages[pages:], job.keys[pages:held])
+            job.pages, job.shared_pages, job.target.computed = job.pages[:pages], pages, pages * self.page_rows
+            job.drafter.computed = min(job.drafter.computed, job.target.computed)
+            job.cached_tokens = min(job.cached_tokens, job.target.computed)
+            self._claim_prompt_pages(job)
 
     def grow(self, job: Job, rows: int) -> bool:
         """Gives the job pages for `rows` rows. The lowest-ranked lanes yield theirs, perhaps its own."""
@@ -122,26 +139,31 @@ class Lanes:
             return None  # a suspect runs alone
         if job.refused_with_spare is not None and spare <= job.refused_with_spare:
             return None  # without another walk along its prompt
-        shared_pages, already_held = self._find_shared_pages(job)
+        known_pages, shared_pages, already_held = self._find_shared_pages(job)
         needed = self._capacity.pages_for(len(job.tokens)) - already_held
         if needed > spare:
             job.refused_with_spare = spare
             return None
         job.refused_with_spare = None
-        self._seat(job, shared_pages)
+        self._seat(job, known_pages, shared_pages)
         return needed
 
-    def _find_shared_pages(self, job: Job) -> tuple[int, int]:
-        """How many of its first pages the job need not compute, and how many of those lanes pay for already."""
-        shared = already_held = 0
+    def _find_shared_pages(self, job: Job) -> tuple[int, int, int]:
+        """How many of its first pages are known, how many it need not compute, and how many of those lanes pay for."""
+        known = held = shared = already_held = 0
         if job.reads_cache and not job.scoring:
             for key in itertools.islice(job.keys, self.skippable_pages(job)):
                 page = self.pool.cache.find(key)
                 if page is None and key not in self._fillers:
                     break
-                shared += 1
-                already_held += page is None or self.pool.is_live(page)
-        return shared, already_held
+                known += 1
+                held += page is None or self.pool.is_live(page)
+                if self._can_resume(key) or key in self._fillers:
+                    shared, already_held = known, held
+        return known, shared, already_held
+
+    def _can_resume(self, key: PageKey) -> bool:
+        return self.states is None or self.states.can_resume(key)
 
     def _pages_to_come(self, job: Job) -> int:
         return max(0, self._capacity.pages_for(len(job.tokens)) - max(len(job.pages), job.shared_pages))
@@ -150,10 +172,14 @@ class Lanes:
         bisect.insort(self.waiting, job, key=lambda waiting: waiting.arrival)
         self._worth_trying = True
 
-    def _seat(self, job: Job, shared_pages: int) -> None:
+    def _seat(self, job: Job, known_pages: int, shared_pages: int) -> None:
         self.waiting.remove(job)
         self.running.append(job)
         job.lane, job.shared_pages, job.passed_over = self._free_lanes.pop(), shared_pages, 0
+        if self.states is not None:
+            self.states.seat(job, known_pages * self.page_rows)
+            if shared_pages and (filler := self._fillers.get(job.keys[shared_pages - 1])):
+                filler.keeps[shared_pages * self.page_rows] = True
         self._claim_prompt_pages(job)
         self.follow(job)
 
@@ -171,5 +197,7 @@ class Lanes:
             if self._fillers.get(key) is job:
                 del self._fillers[key]
         self.pool.give_back(job.pages, job.keys[:final_pages])
+        if self.states is not None:
+            self.states.vacate(job)
         job.leave_lane()
         self._worth_trying = True

@@ -1,4 +1,4 @@
-"""Which pages the ranks hold on disk, and which they should write or delete next."""
+"""Which pages, or which kept states, the ranks hold on disk, and which they should write or delete next."""
 
 import hashlib
 from collections import OrderedDict
@@ -17,12 +17,18 @@ class DiskIndex:
     """
 
     def __init__(
-        self, numerics: str, quota_bytes: int, page_bytes: int, found: Iterable[tuple[str, int, bool]] = ()
+        self,
+        numerics: str,
+        quota_bytes: int,
+        page_bytes: int,
+        found: Iterable[tuple[str, int, bool]] = (),
+        *,
+        of_states: bool = False,
     ) -> None:
         """`numerics` names all else that a page's bits depend on. `found` is each name, size and whether
         all ranks can read it, the oldest first.
         """
-        self.page_bytes = page_bytes
+        self.page_bytes, self._of_states = page_bytes, of_states
         self._numerics, self._quota_bytes = numerics.encode(), quota_bytes
         self._sizes: OrderedDict[str, int] = OrderedDict()  # the next to be deleted first
         self._readable: set[str] = set()
@@ -61,7 +67,7 @@ class DiskIndex:
 
     def take_work(self, restores: Iterable[tuple[PageKey, int]] = (), *, then_wait: bool = False) -> DiskWork:
         named = [(self.name_of(key), page) for key, page in restores]
-        work = DiskWork(self._deletions, list(self._saves.items()), named, then_wait)
+        work = DiskWork(self._deletions, list(self._saves.items()), named, then_wait, self._of_states)
         self._deletions, self._saves, self._saves_are_urgent = [], {}, False
         return work
 

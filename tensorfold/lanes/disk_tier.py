@@ -1,9 +1,11 @@
-"""Moves pages between the pool and disk, a bounded amount between two steps."""
+"""Moves pages and kept states between the pool and disk, a bounded amount between two steps."""
 
 import itertools
 
 from tensorfold.lanes.admission import Lanes
+from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.job import Job
+from tensorfold.lanes.prompt_cache import PageKey
 from tensorfold.lanes.stepper import Ranks
 
 RESTORED_BYTES_A_ROUND = 32 << 20
@@ -14,31 +16,48 @@ class DiskTier:
 
     def __init__(self, lanes: Lanes, ranks: Ranks) -> None:
         self._lanes, self._index, self._ranks = lanes, lanes.pool.disk, ranks
+        self._indexes = [index for index in (self._index, lanes.states and lanes.states.disk) if index]
 
     @property
     def work_is_due(self) -> bool:
-        return self._index is not None and self._index.work_is_due
+        return any(index.work_is_due for index in self._indexes)
 
     def save(self, *, then_wait: bool = False) -> None:
         """Must come between a page's release and the next step."""
-        if self._index is not None and (then_wait or self._index.work_is_due):
-            self._ranks.run_disk_work(self._index.take_work(then_wait=then_wait))
+        for index in self._indexes:
+            if then_wait or index.work_is_due:
+                self._ranks.run_disk_work(index.take_work(then_wait=then_wait))
 
     def is_restoring(self, job: Job) -> bool:
         if self._index is None or job.target.begun or job.scoring or not job.reads_cache:
             return False
-        return (page := job.target.computed // self._lanes.page_rows) < self._lanes.skippable_pages(job) and (
-            job.keys[page] in self._index
-        )
+        if len(job.pages) < job.shared_pages:
+            return False  # it follows another lane first
+        page = job.target.computed // self._lanes.page_rows
+        if self._lanes.states is None:
+            return page < self._lanes.skippable_pages(job) and job.keys[page] in self._index
+        if job.disk_goal_pages is None:
+            on_disk = itertools.takewhile(self._index.__contains__, job.keys[page : self._lanes.skippable_pages(job)])
+            edges = reversed(range(max(1, page), page + len(list(on_disk)) + 1))
+            goal = next((edge for edge in edges if self._lanes.states.can_resume(job.keys[edge - 1])), 0)
+            is_at_hand = 0 < goal == page and self._lanes.states.find(job.keys[page - 1]) is not None
+            job.disk_goal_pages = 0 if is_at_hand else goal
+        return job.disk_goal_pages > 0
 
     def restore_some(self, ready: list[Job]) -> None:
         """For the job with the fewest rows left. Its pages count as computed only once all ranks have them."""
         job = min(filter(self.is_restoring, ready), key=lambda job: (job.background, job.rows_left), default=None)
         if job is None or self._index is None:
             return
-        index, page_rows = self._index, self._lanes.page_rows
+        if job.target.computed // self._lanes.page_rows == job.disk_goal_pages:
+            self._restore_state(job, job.keys[job.disk_goal_pages - 1])
+        else:
+            self._restore_pages(job, self._index, job.disk_goal_pages or self._lanes.skippable_pages(job))
+
+    def _restore_pages(self, job: Job, index: DiskIndex, goal_pages: int) -> None:
+        page_rows = self._lanes.page_rows
         first = job.target.computed // page_rows
-        last = min(first + max(1, RESTORED_BYTES_A_ROUND // index.page_bytes), self._lanes.skippable_pages(job))
+        last = min(first + max(1, RESTORED_BYTES_A_ROUND // index.page_bytes), goal_pages)
         keys = list(itertools.takewhile(index.__contains__, job.keys[first:last]))
         if not self._lanes.grow(job, (first + len(keys)) * page_rows):
             return
@@ -46,6 +65,21 @@ class DiskTier:
         self._lanes.advance(job, (first + restored.pages) * page_rows)
         if job.is_first_try:
             job.cached_tokens = job.target.computed
-        if restored.pages < len(keys) and not restored.more_may_come:
-            for key in job.keys[first + restored.pages :]:  # all suspect; they are saved again as they are computed
-                index.forget(key)
+        if first + restored.pages < last and not restored.more_may_come:
+            job.disk_goal_pages = None
+            if restored.pages < len(keys):
+                for key in job.keys[first + restored.pages :]:  # all suspect; they are saved again as they are computed
+                    index.forget(key)
+
+    def _restore_state(self, job: Job, key: PageKey) -> None:
+        states = self._lanes.states
+        assert states is not None
+        if states.find(key) is None and states.disk is not None and key in states.disk:
+            restored = self._ranks.run_disk_work(states.disk.take_work([(key, job.state_slot)]))
+            if restored.more_may_come:
+                return
+            if restored.pages:
+                job.resumed_slot = job.state_slot
+            else:
+                states.disk.forget(key)
+        job.disk_goal_pages = 0

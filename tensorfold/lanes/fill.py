@@ -61,7 +61,7 @@ class Filler:
                 continue
             else:
                 self._long_step = True
-            chosen[job] = min(job.rows_left, rows_free)
+            chosen[job] = job.next_rows(rows_free)
             rows_free -= chosen[job]
             if rows_free == 0:
                 break

@@ -18,6 +18,7 @@ class Track:
 
     computed: int = 0  # rows whose keys and values are in the job's pages
     pages_sent: int = 0
+    drew: bool = False  # in its last part
 
     @property
     def begun(self) -> bool:
@@ -55,6 +56,15 @@ class Job:
     target: Track = field(default_factory=Track)
     drafter: Track = field(default_factory=Track)
 
+    # And with recurrent layers.
+    state_slot: int = 0
+    settled: int = 0  # the position of that slot's state, once the steps that have been sent have run
+    resumed_slot: int | None = None
+    disk_goal_pages: int | None = None  # to restore, up to a state; 0 for none, and None until it is looked up
+    keeps: dict[int, bool] = field(
+        default_factory=dict
+    )  # where to keep a state, and whether one is likely to be wanted
+
     # What it has to show.
     prompt_picks: list[Pick] = field(default_factory=list)
     cached_tokens: int = 0
@@ -73,6 +83,7 @@ class Job:
         """Its tokens are all that it needs to go on, in any lane of any ranks."""
         self.lane, self.pages, self.shared_pages, self.refused_with_spare = None, [], 0, None
         self.target, self.drafter = Track(), Track()
+        self.settled, self.resumed_slot, self.disk_goal_pages, self.keeps = 0, None, None, {}
 
     @property
     def rows_left(self) -> int:
@@ -81,6 +92,12 @@ class Job:
     @property
     def decoding(self) -> bool:
         return self.rows_left == 1 and len(self.tokens) < self.max_length
+
+    def next_rows(self, most_rows: int) -> int:
+        """A step leaves a state at the last edge of a page that it passes, so it stops at one that is to be kept."""
+        start, rows = self.target.computed, min(self.rows_left, most_rows)
+        passed = (edge - start for edge in self.keeps if start < edge <= start + rows - self.keys.page_rows)
+        return min(passed, default=rows)
 
     def next_part(
         self,
@@ -94,7 +111,8 @@ class Job:
         assert self.lane is not None
         opening = None if track.begun else Opening(sampling, self.tokens[: track.computed])
         new_pages, track.pages_sent = self.pages[track.pages_sent :], len(self.pages)
-        return Part(self.lane, track.computed, tokens, new_pages, opening, scored_tokens or [], drawn_rows)
+        track.drew, next_token = drawn_rows > 0, self.tokens[min(track.computed + len(tokens), len(self.tokens) - 1)]
+        return Part(self.lane, track.computed, tokens, new_pages, opening, scored_tokens or [], drawn_rows, next_token)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ def plan_memory(
     if context > most_context:
         raise StartError(
             f"A window of {context:,} tokens needs {window_bytes / GIB:.3g} GiB a rank, and there is room for "
-            f"{room_bytes / GIB:.3g} GiB ({max(0, most_context):,} tokens). Lower --context, or give it more room."
+            f"{room_bytes / GIB:.3g} GiB ({max(0, most_context):,} tokens). "
+            f"Lower --context{' or --parallel' if lane_fixed_bytes else ''}, or give it more room."
         )
 
     if asked_cache_bytes is None:

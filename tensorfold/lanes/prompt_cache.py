@@ -16,13 +16,13 @@ class PageKeys(list[PageKey]):
     """The keys of a sequence's whole pages."""
 
     def __init__(self, page_rows: int, tokens: list[int]) -> None:
-        self._page_rows = page_rows
+        self.page_rows = page_rows
         self.catch_up(tokens)
 
     def catch_up(self, tokens: list[int]) -> None:
-        for end in range((len(self) + 1) * self._page_rows, len(tokens) + 1, self._page_rows):
+        for end in range((len(self) + 1) * self.page_rows, len(tokens) + 1, self.page_rows):
             chain = hashlib.blake2b(b"".join(self[-1]), digest_size=16).digest() if self else b""
-            self.append(PageKey(chain, array("i", tokens[end - self._page_rows : end]).tobytes()))
+            self.append(PageKey(chain, array("i", tokens[end - self.page_rows : end]).tobytes()))
 
 
 class PromptCache:

@@ -101,7 +101,11 @@ class Scheduler:
         if not self._depth_rule.sits_out(streams):
             return None
         parts = {
-            job: replace(job.next_part(job.target, [LAST_DRAWN], job.sampling, 1), position=len(job.tokens))
+            job: self._with_states(
+                job,
+                replace(job.next_part(job.target, [LAST_DRAWN], job.sampling, 1), position=len(job.tokens)),
+                may_keep=False,
+            )
             for job in streams
         }
         self._stepper.start(TARGET, list(parts.values()), self._pace.decode)
@@ -113,6 +117,8 @@ class Scheduler:
             scores, draws = list(islice(unread, len(part.scored_tokens))), list(islice(unread, part.drawn_rows))
             if job.lane is None:
                 continue  # it ended after this step had started
+            if self.lanes.states is not None:
+                self.lanes.states.absorb(job, part)
             if job.scoring:
                 job.prompt_picks[part.position :] = scores
                 job.scoring = part.end < len(job.tokens)
@@ -129,6 +135,8 @@ class Scheduler:
         ready = [job for job in self.lanes.running if job not in fillers]
         self._disk.restore_some(ready)
         ready = [job for job in ready if job.lane is not None and not self._disk.is_restoring(job)]
+        for job in ready:
+            self.lanes.fall_back_to_a_state(job)
         streams = [job for job in ready if job.decoding]
         prompts = [] if self.prompts_paused else [job for job in ready if not job.decoding]
         prompt_rows = self._filler.choose(prompts, streams, fillers)
@@ -151,7 +159,11 @@ class Scheduler:
         start, end = job.target.computed, job.target.computed + rows
         drawn_rows = 1 + len(drafts) if end == len(job.tokens) < job.max_length else 0
         scored_tokens = job.tokens[start + 1 : end + 1] if job.scoring else None
-        return job.next_part(job.target, job.tokens[start:end] + drafts, job.sampling, drawn_rows, scored_tokens)
+        part = job.next_part(job.target, job.tokens[start:end] + drafts, job.sampling, drawn_rows, scored_tokens)
+        return self._with_states(job, part, may_keep=True)
+
+    def _with_states(self, job: Job, part: Part, *, may_keep: bool) -> Part:
+        return self.lanes.states.fit(job, part, may_keep=may_keep) if self.lanes.states else part
 
     def _extend(self, job: Job, part: Part, draws: list[Pick], source: DraftSource | None) -> Progress:
         """Keeps draws up to the first that differs from its draft, or that ends the reply."""

@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 
 from tensorfold.errors import StartError
 from tensorfold.models.files import read_json_object
+from tensorfold.models.numbers import widen
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+FLOAT_TYPES = "BF16", "F16", "F32"
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "U32": 4}
 BLOCK_BYTES = 1 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -49,8 +51,12 @@ class TensorRows:
     shape: tuple[int, int]
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+        return self.size * ELEMENT_BYTES[self.dtype]
 
     def blocks(self) -> Iterator[NDArray[np.uint8]]:
         rows, row_bytes = self.shape[0], self.shape[1] * ELEMENT_BYTES[self.dtype]
@@ -68,11 +74,11 @@ class TensorRows:
         with self.path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    def read(self) -> NDArray[np.uint8]:
+        return np.concatenate([np.empty((0, self.shape[1] * ELEMENT_BYTES[self.dtype]), np.uint8), *self.blocks()])
+
     def as_float32(self) -> NDArray[np.float32]:
-        stored = b"".join(block.tobytes() for block in self.blocks())
-        if self.dtype == "BF16":
-            return (np.frombuffer(stored, "<u2").astype(np.uint32) << 16).view(np.float32)
-        return np.frombuffer(stored, "<f2" if self.dtype == "F16" else "<f4").astype(np.float32)
+        return widen(self.read(), self.dtype).ravel()
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -111,18 +117,29 @@ class Checkpoint:
     def dtypes(self) -> list[str]:
         return sorted({tensor.dtype for tensor in self._tensors.values()})
 
-    def rows(self, name: str, shape: tuple[int, ...], rows: range | None = None) -> TensorRows:
-        """Some rows, or all, of a tensor that the config says has this shape."""
-        tensor = self._tensors.get(name)
-        if tensor is None:
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
             raise StartError(f"The checkpoint has no tensor {name}, which config.json calls for.")
-        if tensor.dtype not in ELEMENT_BYTES:
-            raise StartError(f"{name} is stored as {tensor.dtype}. TensorFold reads {', '.join(ELEMENT_BYTES)}.")
+        return self._tensors[name]
+
+    def rows(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range | None = None,
+        *,
+        columns: int | None = None,
+        dtypes: Sequence[str] = FLOAT_TYPES,
+    ) -> TensorRows:
+        """Some rows, or all, of a tensor that the config says has this shape. `columns` may fold it another way."""
+        tensor = self[name]
+        if tensor.dtype not in dtypes:
+            raise StartError(f"{name} is stored as {tensor.dtype}. TensorFold reads it as {', '.join(dtypes)}.")
         if tensor.shape != shape:
             raise StartError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}.")
         self.unused_names.discard(name)
-        rows = range(shape[0]) if rows is None else rows
-        columns = math.prod(shape[1:])
+        columns = columns or math.prod(shape[1:])
+        rows = range(math.prod(shape) // columns) if rows is None else rows
         offset_bytes = tensor.offset_bytes + rows.start * columns * ELEMENT_BYTES[tensor.dtype]
         self.rows_asked_for.append(TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns)))
         return self.rows_asked_for[-1]

@@ -16,7 +16,7 @@ Parameters = Mapping[str, Any]
 ORIGINAL_WINDOW = "original_max_position_embeddings"
 
 
-def read_rope(parameters: Parameters, head_dim: int, window: int) -> tuple[Rope, int]:
+def read_rope(parameters: Parameters, dims: int, window: int) -> tuple[Rope, int]:
     """The RoPE, and the part of `window` that it can serve.
 
     Past their original window, `dynamic` and `longrope` change with a sequence's final length. A
@@ -25,9 +25,7 @@ def read_rope(parameters: Parameters, head_dim: int, window: int) -> tuple[Rope,
     kind = parameters.get("rope_type", "default")
     if kind not in _DIVISORS:
         raise StartError(f"config.json asks for rope_type {kind!r}. TensorFold computes {', '.join(_DIVISORS)}.")
-    if parameters.get("partial_rotary_factor") not in (None, 1):
-        raise StartError("config.json asks for a partial_rotary_factor, which TensorFold does not compute.")
-    plain = [parameters["rope_theta"] ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
+    plain = [parameters["rope_theta"] ** (-2 * pair / dims) for pair in range(dims // 2)]
     if kind in ("yarn", "longrope") and parameters.get("factor") is None:
         parameters = {**parameters, "factor": window / parameters[ORIGINAL_WINDOW]}
     divisors = _DIVISORS[kind](parameters, plain)
@@ -35,6 +33,17 @@ def read_rope(parameters: Parameters, head_dim: int, window: int) -> tuple[Rope,
     if kind == "longrope":
         window = min(window, parameters[ORIGINAL_WINDOW])
     return Rope(kind, frequencies, _scale(kind, parameters)), window
+
+
+def stretched(parameters: Parameters, window: int, context: int) -> Parameters | None:
+    """YaRN that reaches `context`, unless the RoPE is already scaled in some other way."""
+    kind = parameters.get("rope_type", "default")
+    if kind not in ("default", "yarn"):
+        return None
+    original = parameters[ORIGINAL_WINDOW] if kind == "yarn" else window
+    if kind == "yarn" and context <= original * (parameters.get("factor") or 0):
+        return parameters  # which reach further than the config's window says
+    return {**parameters, "rope_type": "yarn", "factor": context / original, ORIGINAL_WINDOW: original}
 
 
 def _blend(stretched_share: float, factor: float) -> float:

@@ -2,11 +2,39 @@
 
 import msgspec
 
+from tensorfold.backends.shapes import DeltaShape, Routing, Sparsity, StreamMixing
+
 
 class Rope(msgspec.Struct, frozen=True):
     kind: str
     frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions
     scale: float = 1.0  # on the cosines and sines
+
+
+class Experts(msgspec.Struct, frozen=True):
+    layers: tuple[int, ...]
+    routing: Routing
+    size: int
+    shared_size: int = 0
+
+
+class DeltaRule(msgspec.Struct, frozen=True):
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    shape: DeltaShape
+
+
+class Latent(msgspec.Struct, frozen=True):
+    """Attention to a compressed cache, at the positions that an indexer picks."""
+
+    query_rank: int
+    rank: int
+    value_dim: int
+    index_heads: int
+    index_dim: int
+    sparsity: Sparsity
+    reusing_layers: tuple[int, ...]  # which take the picks of the layer before
 
 
 class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,6 +57,18 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     mlp_bias: bool = False
     head_norms: bool = False  # on queries and keys, before RoPE
     sliding_windows: tuple[int | None, ...] = ()  # by layer, if any has one
+    attention_gate: bool = False
+    activation_limit: float | None = None
+    experts: Experts | None = None
+    delta_rule: DeltaRule | None = None
+    latent: Latent | None = None
+    streams: StreamMixing | None = None  # hyper-connections
+
+    # The user's choices.
+    own_window: int | None = None  # if `window` was stretched
+    quantize: str | None = None
+    fp8_cache: bool = False
+    draft_head: bool = False
 
 
 class WeightFile(msgspec.Struct, frozen=True):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorfold.models.families import LayerCache
+from tensorfold.backends.interface import Backend
+from tensorfold.models.shard import Cache
 from tensorfold.ranks.page_files import FoundPage, PageFiles
 from tensorfold.ranks.step import DiskWork, Restored
 
@@ -20,11 +21,13 @@ RESTORE_WAIT_S = 0.02  # streams wait this long for reads, which then go on whil
 
 
 class DiskWorker:
-    def __init__(self, cache_dir: Path, caches: Sequence[LayerCache], kv_heads: range) -> None:
-        self._caches, self._head_count = caches, len(kv_heads)
-        page_bytes = sum(cache.page_bytes for cache in caches)
-        self._files = PageFiles(cache_dir, kv_heads, page_bytes // max(1, len(kv_heads)))
-        self._max_unwritten_pages = MAX_UNWRITTEN_BYTES // max(1, page_bytes)
+    """For pages, or else for kept states, which it takes for large pages."""
+
+    def __init__(self, cache_dir: Path, backend: Backend, caches: Sequence[Cache], heads: range) -> None:
+        self._backend, self._caches, self._head_count = backend, caches, len(heads)
+        head_bytes = sum(cache.head_bytes for cache in caches)
+        self._files = PageFiles(cache_dir, heads, head_bytes, caches[0].kind)
+        self._max_unwritten_pages = 1 + MAX_UNWRITTEN_BYTES // max(1, len(heads) * head_bytes)
         self._unwritten: dict[str, list[bytes]] = {}
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
         self._writes_fail = False
@@ -56,7 +59,8 @@ class DiskWorker:
 
     def _save(self, saves: list[tuple[str, int]]) -> None:
         if saves:
-            content = np.stack([cache.read([page for _, page in saves]) for cache in self._caches], axis=2)
+            pages = [page for _, page in saves]
+            content = np.concatenate([self._backend.read(cache.store, pages) for cache in self._caches], axis=2)
             for (name, _), page in zip(saves, content, strict=True):
                 heads = self._unwritten[name] = [head.tobytes() for head in page]
                 self._writer.submit(self._write, name, heads)
@@ -92,9 +96,10 @@ class DiskWorker:
             self._reads, self._awaited = {}, None  # so that a failure isn't remembered
         if pages:
             content = np.frombuffer(bytearray().join(head for heads in pages for head in heads), np.uint8)
-            by_layer = content.reshape(len(pages), self._head_count, len(self._caches), -1)
-            for layer, cache in enumerate(self._caches):
-                cache.write([page for _, page in restores[: len(pages)]], by_layer[:, :, layer])
+            edges = np.cumsum([cache.head_bytes for cache in self._caches[:-1]], dtype=int)
+            by_layer = np.split(content.reshape(len(pages), self._head_count, -1), edges, axis=2)
+            for cache, layer in zip(self._caches, by_layer, strict=True):
+                self._backend.write(cache.store, [page for _, page in restores[: len(pages)]], layer)
         return Restored(len(pages), more_may_come)
 
     def _read(self, name: str) -> list[bytes] | None:

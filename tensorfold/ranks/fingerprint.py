@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from tensorfold.backends.device import Device
-from tensorfold.backends.interface import PAGE_ROWS
+from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.errors import StartError
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.build import build_id
@@ -25,6 +25,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     config_digest: str
     shares: tuple[float, ...]
     weight_dtypes: tuple[str, ...]
+    quantize: str | None
     kv_dtype: str
     rope: str
     page_rows: int
@@ -47,7 +48,8 @@ class Fingerprint(msgspec.Struct, frozen=True):
             config_digest=_digest(spec),
             shares=tuple(map(float, shares)),
             weight_dtypes=dtypes,
-            kv_dtype="BF16" if device.backend == "cuda" and "BF16" in dtypes else "F16",
+            quantize=spec.quantize,
+            kv_dtype="E4M3" if spec.fp8_cache else "BF16" if device.backend == "cuda" and "BF16" in dtypes else "F16",
             rope=f"{spec.rope.kind} {_digest(spec.rope)}",
             page_rows=PAGE_ROWS,
             chunk_rows=capacity.chunk_rows,

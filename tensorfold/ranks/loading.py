@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tensorfold.backends.cpu.backend import ACTIVATION_BYTES
+from tensorfold.backends.cpu.sizes import FLOAT_BYTES
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.digest import weights_digest
 from tensorfold.models.families import load_model
-from tensorfold.models.layers import Shard
-from tensorfold.models.shares import Layout
+from tensorfold.models.shard import Shard
+from tensorfold.models.shares import Layout, owned
 from tensorfold.ranks import messages
 from tensorfold.ranks.channel import RankEnd
 from tensorfold.ranks.disk_worker import DiskWorker
@@ -31,7 +31,7 @@ class LoadedRank(NamedTuple):
     number: int
     runners: list[Runner]  # by a step's model number
     rules: StepRules
-    disk: DiskWorker | None
+    disks: list[DiskWorker]  # of pages, then of any states
 
 
 def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network: Network) -> LoadedRank:
@@ -55,7 +55,7 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
     leader.send(messages.Joined(fingerprint))
 
     leader.expect(messages.Load)
-    piece_bytes = max(largest_piece_values(model.spec, shares, capacity) for model in models) * ACTIVATION_BYTES
+    piece_bytes = max(largest_piece_values(model.spec, shares, capacity) for model in models) * FLOAT_BYTES
     meeting = Meeting(rank, len(shares), leader.share, piece_bytes, GATHER_TIMEOUT_S, hardware.spin_us, network)
     backend = hardware.open_backend(assigned.transport, meeting, models[TARGET].dtypes, leader.still_working)
     loaded = []
@@ -65,16 +65,30 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
         loaded.append((shard, load_model(shard)))
     runners = [Runner(*each, capacity, assigned.pages, assigned.known_tokens) for each in loaded]
 
-    disk, found, disk_problem = None, None, None
-    if assigned.cache_dir is not None:
-        shard, target = loaded[TARGET]
-        disk = DiskWorker(Path(assigned.cache_dir).expanduser(), target.caches, shard.layout.kv_heads(rank))
-        try:
-            found = disk.find(lambda: leader.still_working("is listing the pages on disk"))
-        except OSError as error:
-            found, disk_problem = [], error.strerror or str(error)
-    leader.send(messages.Loaded(backend.weight_bytes, found, disk_problem))
+    disks = (
+        [] if assigned.cache_dir is None else _disk_workers(Path(assigned.cache_dir).expanduser(), loaded[TARGET][0])
+    )
+    try:
+        found = [disk.find(lambda: leader.still_working("is listing the pages on disk")) for disk in disks]
+        leader.send(messages.Loaded(backend.weight_bytes, found))
+    except OSError as error:
+        leader.send(messages.Loaded(backend.weight_bytes, [[] for _ in disks], error.strerror or str(error)))
 
     vocab_sizes = [model.spec.vocab_size for model in models]
-    rules = StepRules(assigned.epoch, fingerprint.layout_digest, capacity, assigned.pages, vocab_sizes)
-    return LoadedRank(rank, runners, rules, disk)
+    rules = StepRules(
+        assigned.epoch,
+        fingerprint.layout_digest,
+        capacity,
+        assigned.pages,
+        vocab_sizes,
+        draft_head=models[TARGET].spec.draft_head,
+    )
+    return LoadedRank(rank, runners, rules, disks)
+
+
+def _disk_workers(cache_dir: Path, shard: Shard) -> list[DiskWorker]:
+    backend, layout = shard.backend, shard.layout
+    workers = [DiskWorker(cache_dir, backend, shard.caches_of("page"), layout.attention.kv_heads(backend.rank))]
+    if states := shard.caches_of("state"):
+        workers.append(DiskWorker(cache_dir, backend, states, owned(layout.delta_rule.bounds, backend.rank)))
+    return workers

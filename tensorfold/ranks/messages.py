@@ -121,7 +121,7 @@ class Working(_Message, frozen=True):
 
 class Loaded(_Message, frozen=True):
     weight_bytes: int
-    pages_on_disk: list[FoundPage] | None  # None from a rank that keeps none
+    on_disk: list[list[FoundPage] | None]  # pages, then any states; None from a rank that keeps none
     disk_problem: str | None = None
 
 

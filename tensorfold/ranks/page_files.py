@@ -2,6 +2,7 @@
 
 A file is a header and then that head's keys and values, layer by layer. Since a head is the same on
 whichever rank it lives, any rank count can read it. The page's name hashes all that its bits depend on.
+Kept states have the same form, in a folder of their own, with a file for each value head.
 """
 
 import contextlib
@@ -34,8 +35,8 @@ def header_for(name: str, head: int, content: bytes) -> bytes:
 
 
 class PageFiles:
-    def __init__(self, cache_dir: Path, heads: range, head_bytes: int) -> None:
-        self._folder, self._heads, self._head_bytes = cache_dir / f"pages-v{FORMAT_VERSION}", heads, head_bytes
+    def __init__(self, cache_dir: Path, heads: range, head_bytes: int, kind: str = "page") -> None:
+        self._folder, self._heads, self._head_bytes = cache_dir / f"{kind}s-v{FORMAT_VERSION}", heads, head_bytes
 
     def make_folder(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -4,39 +4,43 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorfold.backends.interface import Batch, Draw, Sampler
+from tensorfold.backends.interface import Batch, Draw, Pass, Sampler
 from tensorfold.backends.sampling import Pick
-from tensorfold.models.families import Model
-from tensorfold.models.layers import Shard
-from tensorfold.models.shares import ROW_GRAIN, Layout
+from tensorfold.models.decoder import Decoder
+from tensorfold.models.shard import Shard
+from tensorfold.models.shares import ROW_GRAIN, Layout, widest
 from tensorfold.models.spec import ModelSpec
+from tensorfold.ranks.draft_passes import DraftPasses
 from tensorfold.ranks.step import LAST_DRAWN, Capacity, Part
 
 HEAD_ROWS = 48  # rows of logits held at once; a step with more picks takes them in turns
 
 
 class Runner:
-    def __init__(self, shard: Shard, model: Model, capacity: Capacity, pages: int, known_tokens: int) -> None:
+    def __init__(self, shard: Shard, model: Decoder, capacity: Capacity, pages: int, known_tokens: int) -> None:
         self._backend, self._token_bounds, self._known_tokens = shard.backend, shard.layout.vocabulary, known_tokens
+        self._page_rows, self._states = capacity.page_rows, shard.caches_of("state")
         self._batch = batch = Batch(
             tokens=np.zeros(capacity.step_rows, np.int32),
             positions=np.zeros(capacity.step_rows, np.int32),
             lanes=np.zeros(capacity.step_rows, np.int32),
             page_tables=np.zeros((capacity.lanes, capacity.pages_for(capacity.window)), np.int32),
             head_rows=np.zeros(HEAD_ROWS, np.int32),
+            states=np.zeros((capacity.lanes, 3), np.int32),
         )
         self._histories = np.zeros((capacity.lanes, capacity.window), np.int32)
         self._page_counts = [0] * capacity.lanes
         self._last_drawn = [0] * capacity.lanes
         self._samplers: dict[int, Sampler] = {}
 
-        for cache in model.caches:
-            cache.allocate(pages)
-        backend = shard.backend
+        backend, entries = shard.backend, {"page": pages, "state": capacity.state_slots, "lane": capacity.lanes}
+        for cache in shard.caches:
+            cache.store = backend.allocate(entries[cache.kind], cache.heads, cache.head_bytes)
         self._body = backend.record(lambda: model.body(batch), capacity.step_rows)
-        self._head = backend.record(
-            lambda: model.head(backend.select_rows(self._body.output, batch.head_rows)), HEAD_ROWS
+        self._logits = backend.record(
+            lambda: model.logits(model.norm(backend.select_rows(self._body.output, batch.head_rows))), HEAD_ROWS
         )
+        self._draft_head = DraftPasses(backend, model, self._body, batch) if model.draft_head else None
 
     def run(self, parts: list[Part]) -> list[Pick]:
         rows = 0
@@ -44,26 +48,48 @@ class Runner:
         draws: list[Draw] = []
         for part in parts:
             self._place(part, rows)
+            if self._states:
+                self._place_state(part)
             count = len(part.tokens)
             drawn = ((offset, None) for offset in range(count - part.drawn_rows, count))
             for offset, given in (*enumerate(part.scored_tokens), *drawn):
                 head_rows.append(rows + offset)
-                history = self._histories[part.lane, : part.position + offset + 1]
-                draws.append(Draw(self._samplers[part.lane], history, given))
+                draws.append(self._draw(part, offset, given))
             rows += count
         self._body.run(rows)
+        for part in parts:
+            if part.kept_slot is not None:
+                self._copy_state(self._batch.states[part.lane, 0], part.kept_slot)
 
+        picks, unread, drawn_tokens = self._sample(self._logits, head_rows, draws), 0, []
+        for part in parts:
+            unread += part.picks
+            # A lane that drew no token is about to end, and any will do.
+            drawn_tokens.append([max(0, pick.token) for pick in picks[unread - part.drawn_rows : unread]])
+            if part.drawn_rows:
+                self._last_drawn[part.lane] = drawn_tokens[-1][-1]
+        if self._draft_head:
+            self._draft_head.follow(parts, drawn_tokens)
+        return picks
+
+    def draft(self, parts: list[Part]) -> list[Pick]:
+        """A step of the draft head."""
+        assert self._draft_head is not None
+        for row, part in enumerate(parts):
+            self._place(part, row)
+        head_rows = self._draft_head.advance(parts)
+        return self._sample(self._draft_head.logits, head_rows, [self._draw(part, 0) for part in parts])
+
+    def _draw(self, part: Part, offset: int, given: int | None = None) -> Draw:
+        return Draw(self._samplers[part.lane], self._histories[part.lane, : part.position + offset + 1], given)
+
+    def _sample(self, logits: Pass, head_rows: list[int], draws: list[Draw]) -> list[Pick]:
         for first in range(0, len(draws), HEAD_ROWS):
             turn = draws[first : first + HEAD_ROWS]
             self._batch.head_rows[: len(turn)] = head_rows[first : first + HEAD_ROWS]
-            self._head.run(len(turn))
-            self._backend.sample(self._head.output, self._token_bounds, self._known_tokens, turn)
-        picks, unread = self._backend.finish_step(), 0
-        for part in parts:
-            unread += part.picks
-            if part.drawn_rows:  # a lane that drew no token is about to end, and any will do
-                self._last_drawn[part.lane] = max(0, picks[unread - 1].token)
-        return picks
+            logits.run(len(turn))
+            self._backend.sample(logits.output, self._token_bounds, self._known_tokens, turn)
+        return self._backend.finish_step()
 
     def _place(self, part: Part, first_row: int) -> None:
         batch, lane = self._batch, part.lane
@@ -81,10 +107,20 @@ class Runner:
         batch.positions[rows] = np.arange(part.position, part.end)
         batch.lanes[rows] = lane
 
+    def _place_state(self, part: Part) -> None:
+        slot, _, settled = self._batch.states[part.lane]
+        if part.opening is not None:
+            slot, settled = part.opening.slot, part.position
+            if part.opening.resumed_slot is not None and part.opening.resumed_slot != slot:
+                self._copy_state(part.opening.resumed_slot, slot)
+        self._batch.states[part.lane] = slot, settled, part.settles(self._page_rows)
+
+    def _copy_state(self, source: int, target: int) -> None:
+        for cache in self._states:
+            self._backend.copy_entry(cache.store, int(source), int(target))
+
 
 def largest_piece_values(spec: ModelSpec, shares: Sequence[float], capacity: Capacity) -> int:
     """An upper bound on the values that one rank puts into one gather."""
     layout = Layout.of(spec, shares)
-    mlp, heads, tokens = (int(np.diff(bounds).max()) for bounds in (layout.mlp, layout.query_heads, layout.vocabulary))
-    widest = max(spec.hidden_size + ROW_GRAIN, mlp, heads * spec.head_dim)  # an embedding crosses whole, and padded
-    return max(capacity.step_rows * widest, HEAD_ROWS * max(tokens, ROW_GRAIN))
+    return max(capacity.step_rows * layout.widest_piece, HEAD_ROWS * max(widest(layout.vocabulary), ROW_GRAIN))

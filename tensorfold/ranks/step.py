@@ -6,7 +6,7 @@ import msgspec
 
 from tensorfold.backends.sampling import Pick, Sampling
 
-TARGET, DRAFTER = 0, 1  # a step's model
+TARGET, DRAFTER, DRAFT_HEAD = 0, 1, 2  # a step's model. The target's draft head uses the target's lanes.
 VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
 PAGE_NAME = re.compile("[0-9a-f]{32}")  # on disk
 LAST_DRAWN = -1  # as a part's only token: whatever its lane's last part drew, which the leader hasn't yet heard
@@ -17,6 +17,8 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
 
     sampling: Sampling
     earlier_tokens: list[int] = []  # before the part's position; their keys and values are in its pages
+    slot: int = 0  # for its recurrent state
+    resumed_slot: int | None = None  # which has the state at the part's position, unless that is 0
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
@@ -32,6 +34,8 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     opening: Opening | None = None
     scored_tokens: list[int] = []  # the first rows each score one of these
     drawn_rows: int = 0  # the last rows each draw a token
+    next_token: int = 0  # for a draft head, if the last row draws none
+    kept_slot: int | None = None  # gets a copy of the lane's state after the step
 
     @property
     def end(self) -> int:
@@ -40,6 +44,10 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     @property
     def picks(self) -> int:
         return len(self.scored_tokens) + self.drawn_rows
+
+    def settles(self, page_rows: int) -> int:
+        """Where it leaves a recurrent state: at the last edge of a page that no later part can roll back past."""
+        return (self.end - self.drawn_rows) // page_rows * page_rows
 
 
 class Step(msgspec.Struct, frozen=True, tag=True):
@@ -61,6 +69,7 @@ class DiskWork(msgspec.Struct, frozen=True, tag=True):
     saves: list[tuple[str, int]] = []
     restores: list[tuple[str, int]] = []  # ranks stop at the first that fails
     then_wait: bool = False  # until all saves are written
+    of_states: bool = False  # so that the numbers are slots
 
 
 class Restored(msgspec.Struct, frozen=True, tag=True, order=True):
@@ -78,6 +87,7 @@ class Capacity(msgspec.Struct, frozen=True):
     solo_rows: int  # and in a step with no stream
     page_rows: int
     window: int
+    state_slots: int = 0  # if the target has recurrent layers
 
     @property
     def step_rows(self) -> int:

@@ -23,7 +23,7 @@ from tensorfold.ranks.channel import RankEnd, due
 from tensorfold.ranks.hardware import claim
 from tensorfold.ranks.heat import READING_INTERVAL_S, HeatGuard
 from tensorfold.ranks.loading import GATHER_TIMEOUT_S, LoadedRank, load
-from tensorfold.ranks.step import DiskWork, Outcome, Step
+from tensorfold.ranks.step import DRAFT_HEAD, TARGET, DiskWork, Outcome, Step
 from tensorfold.transport import measuring, verbs
 from tensorfold.transport.connect import connect
 from tensorfold.transport.meeting import Meeting
@@ -55,13 +55,14 @@ def _run_steps(leader: RankEnd, rank: LoadedRank, heat: HeatGuard) -> NoReturn:
         order = leader.receive()
         if isinstance(order, messages.Ping):
             leader.send(messages.Pong())
-        elif isinstance(order, DiskWork) and rank.disk is not None:
+        elif isinstance(order, DiskWork) and order.of_states < len(rank.disks):
             rank.rules.accept_disk_work(order)
-            leader.send(rank.disk.run(order))
+            leader.send(rank.disks[order.of_states].run(order))
         else:
             step = due(order, Step)
             rank.rules.accept(step)
-            picks = rank.runners[step.model].run(step.parts)
+            run = rank.runners[TARGET].draft if step.model == DRAFT_HEAD else rank.runners[step.model].run
+            picks = run(step.parts)
             if rank.number == 0:
                 leader.send(messages.Done(step.sequence, Outcome(picks)))
 

@@ -1,46 +1,32 @@
 """The kernel contract for attention, on every backend."""
 
+import functools
+
 import numpy as np
 import pytest
+import torch
 
-from tensorfold.backends.interface import PAGE_ROWS, Batch, QueryHeads
-from tests.support.backend import GPU_TARGETS, Cuda, assert_same_bits, new_rows, read, rounded, write
+from tensorfold.backends.shapes import QueryHeads
+from tests.support.backend import GPU_TARGETS, Cuda, assert_same_bits, rounded, run_lanes
 
 
 @pytest.fixture(autouse=True)
 def short_strands(target, monkeypatch):
     """The interpreter is too slow for 16K keys, so there strands come round again after 128."""
-    if isinstance(target, Cuda) and target.interpreted:
+    if target.is_slow:
         monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.SPAN_KEYS", 64)
         monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.STRANDS", 2)
 
 
-def attend(backend, sequences, heads, kv_heads, chunk_rows, frequencies=None):
-    """Each sequence is a lane over shuffled pages. In each step, lane n advances by `chunk_rows[n]`."""
-    width = sequences[0].shape[1]
-    head_dim, page_count = width // (heads.owned + 2 * kv_heads), -(-max(map(len, sequences)) // PAGE_ROWS)
-    pages = backend.allocate_pages(page_count * len(sequences), kv_heads, head_dim)
-    tables = np.random.default_rng(chunk_rows).permutation(len(pages)).astype(np.int32).reshape(len(sequences), -1)
-    positions, lanes, kept = np.zeros(sum(chunk_rows), np.int32), np.zeros(sum(chunk_rows), np.int32), []
-    batch = Batch(lanes, positions, lanes, tables, lanes)
+def attend(backend, sequences, heads, kv_heads, chunk_rows, frequencies=None, fp8=False):
+    head_dim = sequences[0].shape[1] // (heads.owned + 2 * kv_heads)
 
-    def forward():
-        kept.append(new_rows(backend, width))
-        angles = backend.rope_angles(positions, [0.0] * (head_dim // 2) if frequencies is None else frequencies, 1.0)
-        return backend.attention(kept[0], angles, heads, pages, batch)
+    def prepare(batch, page_count):
+        pages = backend.allocate(page_count, kv_heads, backend.kv_page_bytes(head_dim, fp8))
+        angles = functools.partial(backend.rope_angles, batch.positions, frequencies or [0.0] * (head_dim // 2), 1.0)
+        return lambda qkv: backend.attention(qkv, angles(), heads, head_dim, pages, fp8, batch)
 
-    recorded, outputs = backend.record(forward, len(lanes)), [[] for _ in sequences]
-    while places := [
-        (lane, position)
-        for lane, sequence in enumerate(sequences)
-        for position in range(len(outputs[lane]), len(sequence))[: chunk_rows[lane]]
-    ]:
-        lanes[: len(places)], positions[: len(places)] = zip(*places, strict=True)
-        write(kept[0], np.array([sequences[lane][position] for lane, position in places]))
-        recorded.run(len(places))
-        for (lane, _), row in zip(places, read(recorded.output, len(places)), strict=True):
-            outputs[lane].append(row)
-    return [np.array(rows) for rows in outputs]
+    return run_lanes(backend, prepare, sequences, chunk_rows)
 
 
 def random_rows(target, rows, heads, kv_heads, head_dim):
@@ -48,14 +34,20 @@ def random_rows(target, rows, heads, kv_heads, head_dim):
     return rounded(np.random.default_rng(rows).standard_normal(shape, np.float32), target.dtype)
 
 
-def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows):
+def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows, fp8=False):
     vectors = qkv.reshape(len(qkv), heads.owned + 2 * kv_heads, -1).astype(float)
     angles = np.outer(np.arange(len(qkv), dtype=np.float32), np.float32(frequencies))[:, None].astype(float)
-    first, second = np.split(vectors[:, :-kv_heads], 2, axis=2)
+    first, second = np.split(vectors[:, :-kv_heads, : 2 * len(frequencies)], 2, axis=2)
     turned = (first + 1j * second) * np.exp(1j * angles)
-    queries, keys = np.split(np.concatenate([turned.real, turned.imag], 2), [heads.owned], axis=1)
+    queries, keys = np.split(
+        np.concatenate([turned.real, turned.imag, vectors[:, :-kv_heads, 2 * len(frequencies) :]], 2),
+        [heads.owned],
+        axis=1,
+    )
     kv_head = (np.arange(heads.owned) + heads.skipped) // heads.per_kv_head
-    keys, values = (rounded(x, target.kv_dtype).astype(float)[:, kv_head] for x in (keys, vectors[:, -kv_heads:]))
+    keys, values = (
+        rounded(x, "E4M3" if fp8 else target.kv_dtype).astype(float)[:, kv_head] for x in (keys, vectors[:, -kv_heads:])
+    )
     scores = np.einsum("qhd,khd->hqk", queries[-last_rows:], keys) / np.sqrt(vectors.shape[2])
     weights = np.triu(np.tril(np.exp(scores), len(qkv) - last_rows), len(qkv) - last_rows - heads.reach + 1)
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(last_rows, -1)
@@ -71,7 +63,7 @@ def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows):
     ],
 )
 def test_attention_is_right_whatever_the_chunks_lanes_pages_and_threads(target, head_dim, heads):
-    rows = 150 if isinstance(target, Cuda) and target.interpreted else 550  # past a block of keys, or a span
+    rows = 150 if target.is_slow else 550  # past a block of keys, or a span
     qkv = random_rows(target, rows, heads, 2, head_dim)
     [expected] = attend(target.reference(), [qkv], heads, 2, [rows])
     exact = in_float64(target, qkv, heads, 2, [0.0] * (head_dim // 2), rows)
@@ -82,8 +74,9 @@ def test_attention_is_right_whatever_the_chunks_lanes_pages_and_threads(target, 
         assert_same_bits(lane, expected[: len(lane)])
 
 
-def test_rope_turns_queries_and_keys(target):
-    heads, frequencies = QueryHeads(2, 2, 0), [0.9**pair for pair in range(12)]
+@pytest.mark.parametrize("pairs", [12, 3])
+def test_rope_turns_queries_and_keys(target, pairs):
+    heads, frequencies = QueryHeads(2, 2, 0), [0.9**pair for pair in range(pairs)]
     qkv = random_rows(target, 40, heads, 1, 24)
     [out] = attend(target.lone(), [qkv], heads, 1, [40], frequencies)
     # A key that lies on a tie may round the other way.
@@ -137,3 +130,22 @@ def test_the_cache_rounds_as_ieee_does_and_saturates(target):
     np.testing.assert_array_equal(
         out, values if target.kv_dtype == "BF16" else rounded(values.clip(-65504, 65504), "F16")
     )
+
+
+def test_an_8_bit_cache_rounds_as_torch_does_and_keeps_the_contract(target):
+    steps = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+    ties = (steps[:-1] + steps[1:]) / 2
+    values = np.concatenate(
+        [steps, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [470, -6e4]], dtype=np.float32
+    )
+    values = rounded(np.resize(values, (1, 512)), target.dtype)
+    [out] = attend(target.lone(), [np.hstack([0 * values, 0 * values, values])], QueryHeads(2, 1, 0), 2, [1], fp8=True)
+    np.testing.assert_array_equal(out, rounded(values, "E4M3"))
+
+    heads = QueryHeads(3, 2, 0)
+    qkv = random_rows(target, 70, heads, 2, 20)
+    [expected] = attend(target.reference(), [qkv], heads, 2, [70], fp8=True)
+    np.testing.assert_allclose(
+        expected, in_float64(target, qkv, heads, 2, [0.0], 70, fp8=True), atol=target.attention_error
+    )
+    assert_same_bits(attend(target.lone(), [qkv], heads, 2, [33], fp8=True)[0], expected)

@@ -3,12 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.backend import Weights, apply, assert_same_bits, new_rows, read, rounded, vector, write
+from tests.support.backend import Weights, apply, assert_same_bits, new_rows, normal, read, rounded, vector, write
 from tests.support.ranks import on_each
-
-
-def normal(target, *shape, seed=0):
-    return rounded(np.random.default_rng(seed).standard_normal(shape, np.float32), target.dtype)
 
 
 def product(backend, x, weights, bias=None, operation="logits"):
@@ -41,7 +37,8 @@ def test_nan_stays_in_its_own_row_of_any_replay(target):
 
     def forward():
         kept.append(new_rows(backend, 40))
-        return backend.silu_gate(backend.linear(backend.rms_norm(kept[0], norm_weight, 1e-5), matrix))
+        out = backend.linear(backend.rms_norm(kept[0], norm_weight, 1e-5), matrix)
+        return backend.gate(backend.columns(out, 0, 10), backend.columns(out, 10, 20), with_silu=True, limit=3.0)
 
     recorded = backend.record(forward, 40)
     for first in (0, 2, 1, 3, 0):
@@ -83,13 +80,20 @@ def test_a_norm_of_some_heads_leaves_the_others_alone(target, head_dim):
     assert_same_bits(run(target.lone(), x[1:, 3 * head_dim :], range(1)), expected[1:, 3 * head_dim :])
 
 
-def test_silu_gate_over_the_whole_range_of_exp(target):
+@pytest.mark.parametrize(("with_silu", "limit"), [(True, None), (False, None), (True, 0.75)])
+def test_a_gate_over_the_whole_range_of_exp(target, with_silu, limit):
     gate, up = rounded(np.linspace(-120, 120, 4001, dtype=np.float32)[None], target.dtype), normal(target, 1, 4001)
 
     def run(backend, first=0):
-        return apply(backend, backend.silu_gate, np.hstack([gate[:, first:], up[:, first:]]))
+        return apply(
+            backend, lambda *pair: backend.gate(*pair, with_silu=with_silu, limit=limit), gate[:, first:], up[:, first:]
+        )
 
-    expected, exact = run(target.reference()), gate / (1 + np.exp(-gate.astype(float))) * up
+    capped, most = np.minimum(gate.astype(float), limit or np.inf), limit or np.inf
+    expected, exact = (
+        run(target.reference()),
+        (capped if with_silu else 1) / (1 + np.exp(-capped)) * up.clip(-most, most),
+    )
     np.testing.assert_allclose(
         expected, exact, target.exp_error + target.rounding, 1e-7 if target.dtype == "F16" else 1e-30
     )
@@ -114,8 +118,9 @@ def test_embedding_selecting_and_gathering_only_move_bits(target, bounds):
         own = slice(*bounds[backend.rank : backend.rank + 2])
         matrix = backend.load_matrix([Weights(table.tensor[own], table.dtype)])
         embedded = apply(backend, lambda _: backend.select_rows(backend.embed(tokens, matrix, bounds), chosen), whole)
-        return embedded, apply(backend, lambda piece: backend.gather(piece, bounds), whole[:, own])
+        pieces = whole[:, own], -whole[:, own]
+        return embedded, apply(backend, lambda *two: backend.gather(backend.join(two), bounds, bounds), *pieces)
 
     for embedded, gathered in on_each(on_rank, target.ranks(len(bounds) - 1)):
         assert_same_bits(embedded, table.tensor.float().numpy()[tokens[chosen]])
-        assert_same_bits(gathered, whole)
+        assert_same_bits(gathered, np.hstack([whole, -whole]))

@@ -3,6 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from scripts.generated import GeneratedGlm
 from tensorfold.cli.main import app
 from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
 from tests.support.server import Server
@@ -77,3 +78,13 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
 def test_what_does_not_fit_or_make_sense_is_said_plainly(flags, status, named):
     result = plan(*flags)
     assert (result.exit_code, named in result.stderr) == (status, True)
+
+
+def test_the_whole_glm_5_3_flash_in_nvfp4_fits_two_and_three_gb10s(tmp_path):
+    folder = GeneratedGlm.of(nvfp4=True, draft_head=True).save(tmp_path, headers_only=True)
+    for ranks, (least_gib, most_gib) in {2: (85, 100), 3: (58, 70)}.items():
+        figures = json.loads(
+            plan("--json", "--model", folder, "--tp", ranks, "--device-gib", 110, "--parallel", 4).stdout
+        )
+        assert all(least_gib < rank["weight_bytes"] / 2**30 < most_gib for rank in figures["ranks"])
+        assert all(rank["weight_bytes"] + rank["pool_bytes"] < 110 * 2**30 for rank in figures["ranks"])

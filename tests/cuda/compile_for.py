@@ -17,13 +17,19 @@ from tensorfold.backends.cuda.backend import CudaBackend
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import sampling, staging
 from tensorfold.backends.cuda.memory import DTYPES
-from tensorfold.backends.interface import Batch, Draw, QueryHeads
+from tensorfold.backends.interface import Batch, Draw
 from tensorfold.backends.sampling import Sampling
-from tests.support.backend import Weights, vector
+from tensorfold.backends.shapes import DeltaShape, QueryHeads, Routing, Sparsity, StreamMixing
+from tensorfold.backends.stored import Packing
+from tests.support.backend import Packed, Weights, vector
 
 HIDDEN, MAX_ROWS = 4096, 1024
 ROW_COUNTS = 1, 64, 256, MAX_ROWS  # one for each tile
-HEADS = {"BF16": [(64, 3), (128, 4), (128, 32), (256, 8)], "F16": [(128, 4)], "F32": [(128, 4)]}  # size and group
+HEADS = {
+    "BF16": [(64, 3), (128, 4), (128, 32), (256, 8), (128, 4, True)],
+    "F16": [(128, 4)],
+    "F32": [(128, 4)],
+}  # size, group and an 8-bit cache
 
 
 class Driver:
@@ -50,12 +56,19 @@ def launch_everything(gpu, dtype):
         backend.load_vector(norm),
     )
     zeros, bounds = np.zeros(MAX_ROWS, np.int32), (0, HIDDEN // 2, HIDDEN)
-    batch = Batch(zeros, np.arange(MAX_ROWS, dtype=np.int32), zeros, np.zeros((1, 2048), np.int32), zeros)
+    batch = Batch(
+        zeros,
+        np.arange(MAX_ROWS, dtype=np.int32),
+        zeros,
+        np.zeros((1, 2048), np.int32),
+        zeros,
+        np.zeros((1, 3), np.int32),
+    )
 
     def body():
         residual = backend.embed(batch.tokens, plain, bounds)
         x = backend.rms_norm(residual, weight, 1e-5)
-        backend.silu_gate(backend.linear(x, biased))
+        backend.gate(*backend.linear(x, biased).split([HIDDEN // 4] * 2), with_silu=True)
         backend.add_into(residual, backend.gather(backend.linear(x, plain), bounds))
         backend.add_into(residual, backend.rms_norm(residual, weight, 1e-5))
         return residual
@@ -63,17 +76,20 @@ def launch_everything(gpu, dtype):
     def head():
         return backend.logits(backend.rms_norm(backend.select_rows(passes[0].output, zeros), weight, 1e-5), plain)
 
-    def attention(head_dim, group):
+    def attention(head_dim, group, fp8=False):
         qkv, angles = backend.new_rows((group + 2) * head_dim), backend.rope_angles(zeros, [0.0] * (head_dim // 2), 1)
         backend.norm_heads(
             qkv, range(group), head_dim, backend.load_vector(vector(np.ones(head_dim, np.float32))), 1e-6
         )
-        return backend.attention(
-            qkv, angles, QueryHeads(group, group, 0), backend.allocate_pages(1, 1, head_dim), batch
-        )
+        pages = backend.allocate(1, 1, backend.kv_page_bytes(head_dim, fp8))
+        return backend.attention(qkv, angles, QueryHeads(group, group, 0), head_dim, pages, fp8, batch)
 
     passes = [backend.record(body, MAX_ROWS)]
     passes += [backend.record(lambda heads=heads: attention(*heads), MAX_ROWS) for heads in HEADS[dtype]]
+    if dtype == "BF16":
+        passes += [
+            backend.record(lambda part=part: part(backend, batch), MAX_ROWS) for part in (experts, states_and_latents)
+        ]
     for recorded in passes:
         for rows in ROW_COUNTS:
             recorded.run(rows)
@@ -81,6 +97,49 @@ def launch_everything(gpu, dtype):
     for rows in (1, 48):
         logits.run(rows)
     return backend, logits.output
+
+
+def experts(backend, batch):
+    """At GLM-5.3-Flash's widths. Each way to widen weights is compiled, and NVFP4 in a bank too."""
+    rng, x, ones = (
+        np.random.default_rng(0),
+        backend.new_rows(HIDDEN),
+        backend.load_vector(vector(np.ones(300, np.float32))),
+    )
+    for packing in (Packing("E4M3", 128), Packing("U4", 64, "BF16")):
+        matrix = backend.load_matrix([Packed(rng, (32, HIDDEN), packing)])
+        backend.linear(x, matrix)
+    backend.embed(batch.tokens, matrix, (0, 32, 64))
+    routes = backend.route(backend.new_rows(288, torch.float32), Routing(288, 8, False, True, 2.5, 4, 2), ones)
+    bank = backend.load_bank([Packed(rng, (32, HIDDEN), Packing("E2M1", 16, "E4M3"))] * 16)
+    outs = backend.banked_linear(x, bank, routes.columns(0, 8))
+    backend.stream_weights(backend.new_rows(32 * 24, torch.float32), StreamMixing(4, 20, 1e-6), ones)
+    return backend.mix(outs, 8, backend.new_rows(32), routes.columns(8, 17))
+
+
+def states_and_latents(backend, batch):
+    shape, sparsity, ones = (
+        DeltaShape(128, 128, 4, 128, -5.0),
+        Sparsity(4, 512, True),
+        backend.load_vector(vector(np.ones(16, np.float32))),
+    )
+    backend.delta_rule(
+        backend.new_rows(32 * 513),
+        QueryHeads(32, 1, 0),
+        shape,
+        ones,
+        backend.allocate(1, 32, backend.state_bytes(shape)),
+        batch,
+    )
+    rings, keys, latents = (backend.allocate(1, 1, 16384) for _ in range(3))
+    pools = backend.select_pools(
+        backend.new_rows(288), backend.new_rows(32 * 128), sparsity, 128, ones, rings, keys, batch
+    )
+    for fp8 in (False, True):
+        out = backend.latent_attention(
+            backend.new_rows(32 * 512), backend.new_rows(512), pools, sparsity, 0.1, latents, fp8, batch
+        )
+    return out
 
 
 def launch_sampling(backend, logits):

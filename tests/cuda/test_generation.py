@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tensorfold import Engine, StartError
-from tests.support.checkpoints import REAL_TEXT, reference_logprobs, save_llama
+from tests.support.checkpoints import REAL_TEXT, reference_logprobs, save_model
 from tests.support.exactness import always_draft, bits
 from tests.support.ranks import on_each
 from tests.support.server import wait_for
@@ -52,9 +52,9 @@ class Setup:
 def setup(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "GPU":
-        return Setup(save_llama(folder, spread=0.04, max_window_layers=1, **QWEN3, **WIDE), on_gpu=True)
+        return Setup(save_model(folder, spread=0.04, max_window_layers=1, **QWEN3, **WIDE), on_gpu=True)
     request.getfixturevalue("interpreter")
-    return Setup(save_llama(folder, torch.float16, num_hidden_layers=1, max_window_layers=0, **QWEN3), on_gpu=False)
+    return Setup(save_model(folder, torch.float16, num_hidden_layers=1, max_window_layers=0, **QWEN3), on_gpu=False)
 
 
 @pytest.fixture(scope="module")

@@ -12,19 +12,23 @@ import sys
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from tensorfold.backends.sampling import Pick, Sampling
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.drafts.copies import Copies
+from tensorfold.lanes.drafts.head import DraftHead
 from tensorfold.lanes.drafts.model import DraftModel
 from tensorfold.lanes.fill import FillRules
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.lanes.scheduler import Pace, Scheduler
+from tensorfold.lanes.states import StatePool
 from tensorfold.lanes.stepper import Stepper
-from tensorfold.ranks.step import DRAFTER, LAST_DRAWN, TARGET, Capacity, Outcome, Restored, Step
+from tensorfold.ranks.step import DRAFT_HEAD, DRAFTER, LAST_DRAWN, TARGET, Capacity, Outcome, Restored, Step
 from tensorfold.ranks.step_rules import StepRules
 
 VOCABULARY = 12
@@ -65,10 +69,12 @@ class FakeRanks:
     def __init__(self, capacity, pages, rng=None, disk_fault_rate=0.0, drafter_error_rate=0.2):
         self.now_s = 0.0
         self.seconds = {TARGET: lambda rows: 0.03 + 0.002 * rows, DRAFTER: lambda rows: 0.005 + 0.0003 * rows}
+        self.seconds[DRAFT_HEAD] = self.seconds[DRAFTER]
         self.before_step = lambda model, parts: None
         self.steps, self.seen, self.disk, self.loss_rate = 0, Counter(), {}, 0.0
         self.slow_disk_rate = 0.0
-        self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2)
+        self._rules = StepRules(0, "", capacity, pages, [VOCABULARY] * 2, draft_head=True)
+        self.state_disk, self._states, self._slots, self._is_recurrent = {}, {}, {}, capacity.state_slots > 0
         self._page_rows, self._rng = capacity.page_rows, rng or random.Random(0)
         self.disk_fault_rate, self.drafter_error_rate = disk_fault_rate, drafter_error_rate
         self._contents, self._lanes, self._last_drawn, self._outcomes = {}, {}, {}, deque()
@@ -85,7 +91,15 @@ class FakeRanks:
         self._rules.accept(Step(0, self.steps, "", model, parts))
         self.steps += 1
         self.seen["early steps"] += bool(self._outcomes)
+        if model == TARGET and self._is_recurrent:
+            for part in (part for part in parts if part.opening):
+                self._slots[part.lane] = part.opening.slot
+                self._states[part.opening.slot] = self._states.get(part.opening.resumed_slot) if part.position else ()
+                self.seen["resumed states"] += part.position > 0
         picks = [pick for part in parts for pick in self._run_part(model, part)]
+        self._states |= {
+            part.kept_slot: self._states[self._slots[part.lane]] for part in parts if part.kept_slot is not None
+        }
         seconds = self.seconds[model](sum(len(part.tokens) for part in parts))
         self._outcomes.append((seconds, Outcome(picks)))
 
@@ -94,6 +108,8 @@ class FakeRanks:
         self._rules.accept_disk_work(work)
         if self._rng.random() < self.loss_rate:
             raise RanksLost
+        if work.of_states:
+            return self._move_states(work)
         for name in work.deletions:
             self.disk.pop(name, None)
         for name, page in work.saves:
@@ -111,7 +127,32 @@ class FakeRanks:
                 return Restored(restored)
         return Restored(len(work.restores))
 
+    def _move_states(self, work):
+        for name in work.deletions:
+            self.state_disk.pop(name, None)
+        self.state_disk |= {
+            name: self._states[slot] for name, slot in work.saves if self._rng.random() >= self.disk_fault_rate
+        }
+        for name, slot in work.restores:
+            if self._rng.random() < self.slow_disk_rate:
+                return Restored(0, more_may_come=True)
+            self._states[slot] = self.state_disk.get(name)
+            if self._states[slot] is None:
+                return Restored(0)
+            self.seen["restored states"] += 1
+        return Restored(len(work.restores))
+
+    def _draft_from_head(self, part):
+        sampling, page_table, history = self._lanes[TARGET, part.lane]
+        page_table += part.new_pages
+        history[part.position :] = part.tokens
+        self.seen["head drafts"] += 1
+        guess = solo_run(history, len(history) + 1, sampling.seed, ())[0][-1]
+        return [Pick((guess + (self._rng.random() < self.drafter_error_rate)) % VOCABULARY)]
+
     def _run_part(self, model, part):
+        if model == DRAFT_HEAD:
+            return self._draft_from_head(part)
         if part.opening:
             self._lanes[model, part.lane] = part.opening.sampling, [], list(part.opening.earlier_tokens)
         sampling, page_table, history = self._lanes[model, part.lane]
@@ -121,6 +162,11 @@ class FakeRanks:
         seen = [self._contents.get(slot, (-1, -1)) for slot in slots[: part.position]]
         # A drafter that read the wrong pages would only draft worse, so its reads are checked here.
         assert [token for _, token in seen] == history[: part.position], "a lane's pages hold other tokens"
+        if model == TARGET and self._is_recurrent:  # a state is the tokens that it has taken in
+            state, slot = self._states[self._slots[part.lane]], self._slots[part.lane]
+            assert state == tuple(history[: len(state)]), "a lane's state has taken in other tokens"
+            assert len(state) == part.position or not part.opening, "a lane resumed from an earlier state"
+            self._states[slot] = tuple(history[: part.settles(self._page_rows)])
         rows = [content for content, _ in seen]
         for slot, token in zip(slots[part.position :], history[part.position :], strict=True):
             rows.append(row_content(rows, token))
@@ -140,17 +186,18 @@ def make_job(page_rows, prompt, reply_tokens, seed=0, **fields):
     return Job(list(prompt), len(prompt) + reply_tokens, sampling, PageKeys(page_rows, prompt), **fields)
 
 
-def make_scheduler(capacity, pool, ranks, prompt_share=0.8, sources=()):
+def make_scheduler(capacity, pool, ranks, prompt_share=0.8, sources=(), states=None):
     def costs(model):
         return StepCosts({rows: ranks.seconds[model](rows) for rows in (1, 2, 4, 8, 16, 32, 512)})
 
     stepper = Stepper(ranks, lambda: ranks.now_s)
     known = {
         "copies": Copies(),
+        "head": DraftHead(stepper, costs(DRAFT_HEAD)),
         "model": DraftModel(stepper, costs(DRAFTER), pool, capacity.page_rows, capacity.chunk_rows),
     }
     rules, pace = FillRules(capacity.chunk_rows, capacity.solo_rows, prompt_share), Pace(costs(TARGET), costs(TARGET))
-    return Scheduler(Lanes(capacity, pool), stepper, rules, pace, [known[name] for name in sources])
+    return Scheduler(Lanes(capacity, pool, states), stepper, rules, pace, [known[name] for name in sources])
 
 
 @dataclass
@@ -172,6 +219,8 @@ class Simulation:
         self.capacity = Capacity(
             rng.choice([1, 2, 3, 4, 6, 12]), chunk_rows, chunk_rows * rng.randint(1, 2), rng.choice([1, 2, 4]), 48
         )
+        self.capacity = replace(self.capacity, state_slots=self.capacity.lanes * rng.choice([0, 0, 2, 4]))
+        self.state_disk = {}
         self.lane_pages = int(self.capacity.pages_for(self.capacity.window) * rng.choice([1, 1, 1.3, 2, 6]))
         self.cache_pages = rng.choice([None, 0, 0, 5, 100])
         self.disk, self.disk_pages = {}, None if self.cache_pages is None else rng.choice([None, 3, 20, 1000])
@@ -189,8 +238,15 @@ class Simulation:
         self.ranks = FakeRanks(self.capacity, self.pool.total, rng, rng.choice([0, 0.1]), rng.choice([0, 0.3, 1]))
         self.ranks.before_step, self.ranks.seen, self.ranks.disk = self.check_fill_order, self.seen, self.disk
         self.ranks.loss_rate, self.ranks.slow_disk_rate = 0.03 if self.losses_to_come else 0, rng.choice([0, 0.3])
-        sources = [name for name in ("copies", "model") if rng.random() < 0.6]
-        self.scheduler = make_scheduler(self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources)
+        sources = [name for name in ("copies", rng.choice(["model", "head"])) if rng.random() < 0.6]
+        self.ranks.state_disk, states = self.state_disk, None
+        if slots := self.capacity.state_slots:
+            found = [(name, 1, True) for name in self.state_disk]
+            index = self.disk_pages and DiskIndex("", self.disk_pages, 1, found, of_states=True)
+            states = StatePool(slots, self.capacity.page_rows, caching=self.pool.caching, disk=index)
+        self.scheduler = make_scheduler(
+            self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources, states
+        )
         self.lanes = self.scheduler.lanes
 
     def run_round(self):
@@ -270,6 +326,9 @@ class Simulation:
         assert len(self.disk) <= (self.disk_pages or 0), "the disk is over its quota"
         assert len(self.lanes.running) == 1 or not any(job.is_suspect for job in self.lanes.running)
         assert not any(job.pages for job in self.lanes.waiting)
+        if states := self.lanes.states:
+            slots = [*states._free, *states._kept.values(), *(job.state_slot for job in self.lanes.running)]
+            assert sorted(slots) == list(range(self.capacity.state_slots)), "slots are not conserved"
         assert all(job.overtaken <= 8 for job in self.lanes.waiting), "a request was overtaken for too long"
         for job in self.lanes.running:
             unfinished = job.pages[job.target.computed // self.capacity.page_rows :]

@@ -10,7 +10,7 @@ QUICK_SEEDS = range(600)
 def test_a_quick_batch_passes_and_reaches_every_rule():
     assert set(simulate(QUICK_SEEDS)) == {
         *("accepted", "rejected", "cached", "follows", "yields", "overtaken", "aged", "cancels", "failed restores"),
-        *("early steps", "restores", "lost ranks", "suspects"),
+        *("early steps", "restores", "lost ranks", "suspects", "resumed states", "restored states", "head drafts"),
     }
 
 

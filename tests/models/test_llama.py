@@ -5,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tensorfold import Engine, StartError, TensorFoldError
-from tests.support.checkpoints import REAL_TEXT, edit_json, reference_logprobs, save_llama
+from tests.support.checkpoints import REAL_TEXT, edit_json, edit_weights, reference_logprobs, save_model
 
 ORIGINAL = {"original_max_position_embeddings": 128}
 SAVED_AS = {
@@ -35,12 +34,6 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
-def edit_weights(folder, edit):
-    weights = load_file(folder / "model.safetensors")
-    edit(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-
-
 def assert_matches_transformers(folder, ranks=2):
     with Engine(folder, tp=ranks) as engine:
         reply = engine.generate(REAL_TEXT[:200], max_tokens=0, score_prompt=True)
@@ -50,7 +43,7 @@ def assert_matches_transformers(folder, ranks=2):
 
 @pytest.mark.parametrize("variant", SAVED_AS)
 def test_each_way_of_saving(variant, tmp_path):
-    assert_matches_transformers(save_llama(tmp_path, **SAVED_AS[variant]))
+    assert_matches_transformers(save_model(tmp_path, **SAVED_AS[variant]))
 
 
 def test_more_ranks_than_heads_or_panels(tiny_model):
@@ -95,7 +88,7 @@ def test_a_tied_config_over_two_different_matrices(folder):
         ("config.json", {"model_type": "gpt2"}, "model_type 'gpt2'"),
         ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ("config.json", {"hidden_act": "gelu"}, "hidden_act"),
-        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quant_method = awq"),
         ("config.json", {"sliding_window": 64}, "sliding_window"),
         ("config.json", {"rope_interleaved": True}, "rope_interleaved"),
         ("config.json", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),

@@ -1,6 +1,8 @@
 """Runs single operations of any backend on arrays, in poisoned buffers between guard bytes."""
 
+import copy
 import importlib
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,6 +13,9 @@ import torch
 from tensorfold import _kernels
 from tensorfold.backends.cpu import memory as host_memory
 from tensorfold.backends.cpu.backend import CpuBackend
+from tensorfold.backends.interface import Batch
+from tensorfold.backends.shapes import PAGE_ROWS
+from tensorfold.backends.stored import BITS, Block, Packing
 from tests.support.ranks import exchanges
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -42,6 +47,10 @@ class Target:
     def reference(self):
         """Whose bits every other way of running must give."""
         return self.lone()
+
+    @property
+    def is_slow(self):
+        return getattr(self, "interpreted", False)
 
     @property
     def rounding(self):
@@ -128,7 +137,7 @@ CUDA_TARGETS = [
 
 @dataclass
 class Weights:
-    """StoredRows over a tensor."""
+    """A stored matrix or vector, over a tensor."""
 
     tensor: torch.Tensor
     dtype: str
@@ -141,15 +150,79 @@ class Weights:
     def shape(self):
         return tuple(self.tensor.shape)
 
+    @property
+    def size(self):
+        return self.tensor.numel()
+
+    @property
+    def packing(self):
+        return Packing(self.dtype)
+
+    def factor(self):
+        return 1.0
+
     def as_float32(self):
         return self.tensor.float().numpy().ravel()
 
     def blocks(self):
         if len(self.tensor):
-            yield self.tensor.contiguous().view(torch.uint8).numpy()
+            yield Block(self.tensor.contiguous().view(torch.uint8).numpy(), np.empty((len(self.tensor), 0), np.uint8))
 
     def drop_from_page_cache(self):
         pass
+
+
+class Packed:
+    """A stored matrix of random codes and scales. `exact` is what they mean, by torch's own types."""
+
+    E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+
+    def __init__(self, rng, shape, packing):
+        self.shape, self.packing, (outputs, inputs) = shape, packing, shape
+        self.codes, codes = self._numbers(rng, packing.codes, (outputs, inputs + inputs % 2))
+        self.codes = self.codes[:, : -(-inputs * BITS[packing.codes] // 8)]
+        self.scales, scales = self._numbers(
+            rng, packing.scales, (outputs, -(-inputs // packing.group) * (1 + packing.has_offsets))
+        )
+        places = np.arange(inputs) // packing.group * (1 + packing.has_offsets)
+        self.exact = codes[:, :inputs] * scales[:, places] + (scales[:, places + 1] if packing.has_offsets else 0)
+        self._factor = 0.75 / 2 ** math.ceil(math.log2(np.abs(self.exact).max()))
+        self.exact *= self._factor
+
+    def _numbers(self, rng, number_type, shape):
+        if BITS[number_type] == 4:
+            codes = rng.integers(0, 16, shape, np.uint8)
+            return codes[:, ::2] | codes[:, 1::2] << 4, self.E2M1[codes] if number_type == "E2M1" else codes.astype(
+                float
+            )
+        if number_type in TORCH_DTYPES:
+            numbers = torch.from_numpy(rng.standard_normal(shape)).to(TORCH_DTYPES[number_type])
+        else:
+            drawn = rng.integers(*((120, 131) if number_type == "E8M0" else (0, 256)), shape, np.uint8)
+            kinds = {"E4M3": torch.float8_e4m3fn, "E8M0": torch.float8_e8m0fnu, "I8": torch.int8, "U8": torch.uint8}
+            numbers = torch.from_numpy(drawn - (drawn % 128 == 127) * np.uint8(number_type == "E4M3")).view(
+                kinds[number_type]
+            )  # no NaN
+        return numbers.view(torch.uint8).numpy(), numbers.double().numpy()
+
+    def rows(self, rows):
+        part = copy.copy(self)
+        part.codes, part.scales, part.exact = self.codes[rows], self.scales[rows], self.exact[rows]
+        part.shape = part.exact.shape
+        return part
+
+    def factor(self):
+        return self._factor
+
+    def blocks(self):
+        yield Block(np.ascontiguousarray(self.codes), self.scales)
+
+    def drop_from_page_cache(self):
+        pass
+
+
+def normal(target, *shape, seed=0):
+    return rounded(np.random.default_rng(seed).standard_normal(shape, np.float32), target.dtype)
 
 
 def vector(values):
@@ -157,6 +230,8 @@ def vector(values):
 
 
 def rounded(values, dtype):
+    if dtype == "E4M3":
+        return torch.from_numpy(values).float().clamp(-448, 448).to(torch.float8_e4m3fn).float().numpy()
     return torch.from_numpy(values).to(TORCH_DTYPES[dtype]).float().numpy()
 
 
@@ -174,11 +249,63 @@ def new_rows(backend, width, *, float32=False):
     return backend.new_rows(width, *([torch.float32] if float32 and not isinstance(backend, CpuBackend) else []))
 
 
-def apply(backend, operation, *arrays):
+def apply(backend, operation, *arrays, float32=False):
     count = len(arrays[0])
-    recorded = backend.record(lambda: operation(*[write(new_rows(backend, x.shape[1]), x) for x in arrays]), count)
+    recorded = backend.record(
+        lambda: operation(*[write(new_rows(backend, x.shape[1], float32=float32), x) for x in arrays]), count
+    )
     recorded.run(count)
     return read(recorded.output, count)
+
+
+def run_lanes(backend, prepare, sequences, chunk_rows, rejected=0):
+    """Each sequence is a lane over shuffled pages. In each step, lane n advances by `chunk_rows[n]`.
+
+    `prepare` takes the batch and the page count, and returns the operation. With `rejected`, so many rows of noise
+    follow each chunk, as drafts that the next step rolls back.
+    """
+    page_count, max_rows = (
+        -(-(max(map(len, sequences)) + rejected) // PAGE_ROWS),
+        sum(chunk_rows) + rejected * len(sequences),
+    )
+    rng, width, kept = np.random.default_rng(chunk_rows), sequences[0].shape[1], []
+    tables = rng.permutation(page_count * len(sequences)).astype(np.int32).reshape(len(sequences), -1)
+    positions, lanes, states = (
+        np.zeros(max_rows, np.int32),
+        np.zeros(max_rows, np.int32),
+        np.zeros((len(sequences), 3), np.int32),
+    )
+    states[:, 0] = rng.permutation(len(sequences))
+    operation = prepare(Batch(lanes, positions, lanes, tables, lanes, states), tables.size)
+    recorded = backend.record(lambda: kept.append(new_rows(backend, width)) or operation(kept[0]), max_rows)
+
+    outputs = [[] for _ in sequences]
+    while chunks := {
+        lane: sequence[len(outputs[lane]) :][: chunk_rows[lane]]
+        for lane, sequence in enumerate(sequences)
+        if len(outputs[lane]) < len(sequence)
+    }:
+        places = [
+            (lane, len(outputs[lane]) + row) for lane, chunk in chunks.items() for row in range(len(chunk) + rejected)
+        ]
+        lanes[: len(places)], positions[: len(places)] = zip(*places, strict=True)
+        for lane, chunk in chunks.items():
+            states[lane, 1:] = states[lane, 2], (len(outputs[lane]) + len(chunk)) // PAGE_ROWS * PAGE_ROWS
+        write(
+            kept[0],
+            np.vstack(
+                [
+                    rows
+                    for chunk in chunks.values()
+                    for rows in (chunk, rng.standard_normal((rejected, width), np.float32))
+                ]
+            ),
+        )
+        recorded.run(len(places))
+        results = iter(read(recorded.output, len(places)))
+        for lane, chunk in chunks.items():
+            outputs[lane] += list(itertools.islice(results, len(chunk) + rejected))[: len(chunk)]
+    return [np.array(rows) for rows in outputs]
 
 
 def assert_same_bits(actual, expected):

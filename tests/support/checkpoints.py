@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,7 @@ SHAPE = {
 }
 
 transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
 
 
 @functools.cache
@@ -49,17 +51,103 @@ def byte_level_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
-def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", spread=0.15, family="llama", **config):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **{**SHAPE, "eos_token_id": END_TOKEN, **config})
-    )
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 37}
+SLIDING_LAST_LAYER = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 22,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]},
+}
+GLM_EXPERTS = EXPERTS | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+FAMILIES = {  # each with all that it can turn on
+    "llama": {},
+    "mistral": {"sliding_window": 37},
+    "qwen2": SLIDING_LAST_LAYER,
+    "qwen3": SLIDING_LAST_LAYER | {"attention_bias": True},
+    "qwen3_moe": EXPERTS
+    | {"num_experts": 10, "mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 37},
+    "glm4_moe": GLM_EXPERTS | {"attention_bias": True, "use_qk_norm": True, "head_dim": 24, "n_shared_experts": 2},
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5 | EXPERTS | {"num_experts": 10, "shared_expert_intermediate_size": 41},
+    "glm5_next": GLM_EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "indexer_types": ["full", "full", "shared"],
+        "num_attention_heads": 5,
+        "num_key_value_heads": 5,
+        "attention_bias": True,
+        "q_lora_rank": 40,
+        "kv_lora_rank": 36,
+        "qk_nope_head_dim": 20,
+        "v_head_dim": 26,
+        "index_n_heads": 18,
+        "index_head_dim": 24,
+        "index_kpool": 4,
+        "index_topk": 48,
+        "linear_num_heads": 4,
+        "linear_head_dim": 18,
+        "swiglu_limit": 1.5,
+        "pad_token_id": None,
+    },
+}
+BESIDE_A_VISION_TOWER = "qwen3_5", "qwen3_5_moe", "glm5_next"
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
+
+
+def randomize(module, spread=0.15):
+    """Large enough that each weight matters, with no norm, bias or gate left neutral."""
     with torch.no_grad():
-        for name, parameter in model.named_parameters():  # large enough that each one matters
-            parameter.normal_(1.0 if "norm" in name else 0.0, spread)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+        for name, weights in module.state_dict().items():
+            weights.normal_(1.0 if "norm" in name or "hc.scale" in name else -2.0 if "dt_bias" in name else 0.0, spread)
+    return module
+
+
+def save_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", spread=0.15, family="llama", **config):
+    torch.manual_seed(0)
+    config = {**SHAPE, "eos_token_id": END_TOKEN, **FAMILIES[family], **config}
+    if family in BESIDE_A_VISION_TOWER:
+        config = {"text_config": config, "vision_config": VISION | {"projection_intermediate_size": 8}}
+    config = transformers.AutoConfig.for_model(family, **config)
+    randomize(_model_class(config).from_config(config), spread).to(dtype).save_pretrained(
+        folder, max_shard_size=max_shard_size
+    )
     byte_level_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _model_class(config):
+    return transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+
+
+def load_reference(model, dtype=torch.float32):
+    return _model_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
+        model, dtype=dtype, experts_implementation="eager"
+    )
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def stack_experts(weights):
+    """As Qwen3.5 is published, and transformers doesn't save it."""
+    for experts in [name.partition(".0.down")[0] for name in weights if ".experts.0.down" in name]:
+        count = sum(name.startswith(experts) for name in weights) // 3
+        gate, up, down = (
+            torch.stack([weights.pop(f"{experts}.{each}.{part}_proj.weight") for each in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
 
 
 def edit_json(path, *, remove=(), **changes):
@@ -69,7 +157,10 @@ def edit_json(path, *, remove=(), **changes):
 
 def reference_logprobs(model, tokens, dtype=torch.float32):
     """transformers' logprob of each token but the first."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return logprobs_of(load_reference(model, dtype), tokens)
+
+
+def logprobs_of(reference, tokens):
     with torch.no_grad():
         logprobs = reference(torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)
     return logprobs[range(len(tokens) - 1), tokens[1:]].numpy()

@@ -1,4 +1,4 @@
-"""Where a step's rows sit in the pool, in the form that the attention kernels read."""
+"""Where a step's rows sit in the pool, in the form that the kernels read."""
 
 import itertools
 
@@ -7,60 +7,82 @@ import torch
 
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels.attention import TILE_FIELDS, Geometry
+from tensorfold.backends.cuda.kernels.delta import STRETCH_FIELDS
+from tensorfold.backends.cuda.kernels.sparse import RowPlaces
 from tensorfold.backends.cuda.recording import MAX_GRAPH_ROWS, Recording
-from tensorfold.backends.interface import PAGE_ROWS, Batch, Indices
+from tensorfold.backends.interface import Batch, Indices
+from tensorfold.backends.shapes import PAGE_ROWS
 
 
 class Places:
-    """One for all the layers of a pass.
+    """One for all the layers of a pass."""
 
-    The lanes with the fewest rows are split by strand, as far as the scratch space goes. That takes in
-    every row of a graph, and the streams beside a prompt.
-    """
-
-    def __init__(self, gpu: Gpu, recording: Recording, batch: Batch, geometry: Geometry) -> None:
-        self._gpu, self._batch, self._geometry = gpu, batch, geometry
-        self.scratch_rows = min(recording.max_rows, MAX_GRAPH_ROWS)
+    def __init__(self, gpu: Gpu, recording: Recording, batch: Batch) -> None:
+        self._gpu, self.batch = gpu, batch
         self.page_tables = torch.zeros(batch.page_tables.shape, dtype=torch.int32, device=gpu.place)
         self._sent_page_tables = np.zeros_like(batch.page_tables)
-        self._split: list[range] = []
-        self._whole: list[range] = []
-        self.whole_tile_count = 0
+        self.stretches: list[range] = []  # each lane's rows in this step
         self.slots = recording.input(recording.max_rows, self._fill_slots)  # first: the others use what it finds
-        self.split_tiles = recording.input(self.scratch_rows * TILE_FIELDS.value, self._fill_split_tiles)
-        self.whole_tiles = recording.input(recording.max_rows * TILE_FIELDS.value, self._fill_whole_tiles)
+        self.of_rows = RowPlaces(
+            recording.row_input(lambda rows: batch.lanes[:rows]),
+            recording.row_input(lambda rows: batch.positions[:rows]),
+            self.page_tables,
+        )
+        self.most_stretches = min(recording.max_rows, len(batch.page_tables))
+        self.states = recording.input(self.most_stretches * STRETCH_FIELDS.value, self._fill_states)
 
     def _fill_slots(self, slots: Indices, rows: int) -> None:
-        lanes, positions = self._batch.lanes[:rows], self._batch.positions[:rows]
-        slots[:rows] = self._batch.page_tables[lanes, positions // PAGE_ROWS] * PAGE_ROWS + positions % PAGE_ROWS
+        lanes, positions = self.batch.lanes[:rows], self.batch.positions[:rows]
+        slots[:rows] = self.batch.page_tables[lanes, positions // PAGE_ROWS] * PAGE_ROWS + positions % PAGE_ROWS
 
         edges = [0, *(np.flatnonzero(lanes[1:] != lanes[:-1]) + 1).tolist(), rows]
-        stretches = sorted(itertools.starmap(range, itertools.pairwise(edges)), key=len)
-        fitting = sum(total <= self.scratch_rows for total in itertools.accumulate(map(len, stretches)))
-        self._split, self._whole = stretches[:fitting], stretches[fitting:]
-        for stretch in stretches:
+        self.stretches = list(itertools.starmap(range, itertools.pairwise(edges)))
+        for stretch in self.stretches:
             self._send_new_pages(int(lanes[stretch[0]]), int(positions[stretch[-1]]) // PAGE_ROWS + 1)
 
+    def _fill_states(self, fields: Indices, rows: int) -> None:
+        firsts, lasts = np.array([(stretch[0], stretch[-1]) for stretch in self.stretches]).T
+        positions, states = self.batch.positions, self.batch.states[self.batch.lanes[firsts]]
+        table = np.column_stack([firsts, positions[firsts], positions[lasts] + 1, states])
+        fields[: table.size] = table.ravel()
+
     def _send_new_pages(self, lane: int, pages: int) -> None:
-        table, sent = self._batch.page_tables[lane, :pages], self._sent_page_tables[lane, :pages]
+        table, sent = self.batch.page_tables[lane, :pages], self._sent_page_tables[lane, :pages]
         differs = table != sent
         if differs[first := int(differs.argmax())]:
             sent[first:] = table[first:]
             self.page_tables[lane, first:pages] = self._gpu.upload(table[first:])
 
+
+class AttentionTiles:
+    """The lanes with the fewest rows are split by strand, as far as the scratch space goes. That takes in
+    every row of a graph, and the streams beside a prompt.
+    """
+
+    def __init__(self, recording: Recording, places: Places, geometry: Geometry) -> None:
+        self._places, self._geometry = places, geometry
+        self.scratch_rows = min(recording.max_rows, MAX_GRAPH_ROWS)
+        self._whole: list[range] = []
+        self.whole_count = 0
+        self.split = recording.input(self.scratch_rows * TILE_FIELDS.value, self._fill_split_tiles)
+        self.whole = recording.input(recording.max_rows * TILE_FIELDS.value, self._fill_whole_tiles)
+
     def _fill_split_tiles(self, tiles: Indices, rows: int) -> None:
-        self._fill_tiles(tiles, self._split, self._geometry.tile_rows(split=True))
+        stretches = sorted(self._places.stretches, key=len)
+        fitting = sum(total <= self.scratch_rows for total in itertools.accumulate(map(len, stretches)))
+        self._whole = stretches[fitting:]
+        self._fill_tiles(tiles, stretches[:fitting], self._geometry.tile_rows(split=True))
 
     def _fill_whole_tiles(self, tiles: Indices, rows: int) -> None:
-        self.whole_tile_count = self._fill_tiles(tiles, self._whole, self._geometry.tile_rows(split=False))
+        self.whole_count = self._fill_tiles(tiles, self._whole, self._geometry.tile_rows(split=False))
 
     def _fill_tiles(self, tiles: Indices, stretches: list[range], tile_rows: int) -> int:
         fields: list[int] = []
-        scratch_row = 0
+        scratch_row, batch = 0, self._places.batch
         for stretch in stretches:
             for row in reversed(stretch[::tile_rows]):  # the longest histories start first
                 count = min(tile_rows, stretch.stop - row)
-                fields += row, count, self._batch.lanes[row], self._batch.positions[row], scratch_row
+                fields += row, count, batch.lanes[row], batch.positions[row], scratch_row
                 scratch_row += count
         tiles[: len(fields)] = fields
         return len(fields) // int(TILE_FIELDS.value)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.interface import Indices
 
 MAX_GRAPH_ROWS = 128
-INPUTS_PER_ROW = 16  # room for all the indices of a step, so that they cross in one copy
+INPUTS_PER_ROW = 32  # room for all the indices of a step, so that they cross in one copy
 ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is aligned otherwise
 
 
@@ -31,6 +32,9 @@ class Recording:
         assert self._inputs_used <= len(self._inputs)
         self._fillers.append((place, fill))
         return self._inputs[place]
+
+    def row_input(self, one_a_row: Callable[[int], Indices]) -> torch.Tensor:
+        return self.input(self.max_rows, lambda out, rows: np.copyto(out[:rows], one_a_row(rows)))
 
     def run(self, rows: int) -> None:
         staging = self._gpu.staging((self._inputs_used,), torch.int32)

@@ -11,8 +11,9 @@ import torch
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import sampling as kernels
 from tensorfold.backends.cuda.wires import Gather, Wire
-from tensorfold.backends.interface import Bounds, Draw
+from tensorfold.backends.interface import Draw
 from tensorfold.backends.sampling import NO_TOKEN, Pick, Sampling
+from tensorfold.backends.shapes import Bounds
 
 PendingPicks = Callable[[], list[Pick]]  # to be called once the GPU has caught up
 

@@ -9,7 +9,7 @@ from tensorfold._kernels import Exchange, Proxy
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import staging
 from tensorfold.backends.cuda.kernels.rowwise import join_pieces
-from tensorfold.backends.interface import Bounds
+from tensorfold.backends.shapes import Bounds, gather_runs
 from tensorfold.transport.distributed import all_gather_into
 
 
@@ -63,12 +63,13 @@ class StagedWire:
 
 
 class Gather:
-    """Joins the ranks' columns of one sharded dimension."""
+    """Joins the ranks' columns of some sharded dimensions."""
 
-    def __init__(self, gpu: Gpu, wire: Wire, bounds: Bounds) -> None:
+    def __init__(self, gpu: Gpu, wire: Wire, *segments: Bounds) -> None:
         self._wire = wire
-        self._bounds = gpu.upload(np.array(bounds, np.int32))
-        self.piece_width = max(1, int(np.diff(bounds).max()))
+        self._runs = gpu.upload(np.array(gather_runs(segments), np.int32))
+        widths = np.diff(segments)
+        self.piece_width, self._widest_run = max(1, int(widths.sum(axis=0).max())), int(widths.max())
 
     def __call__(self, piece: torch.Tensor, pieces: torch.Tensor, out: torch.Tensor) -> None:
         """`pieces` is flat scratch space for every rank's rows, each `piece_width` wide."""
@@ -77,4 +78,4 @@ class Gather:
         own = pieces[self._wire.rank]  # NCCL gathers in place
         own[:, :width].copy_(piece)
         self._wire.all_gather(own.view(-1).view(torch.uint8), pieces.view(-1).view(torch.uint8))
-        join_pieces(pieces, self._bounds, out)
+        join_pieces(pieces, self._runs, self._widest_run, out)

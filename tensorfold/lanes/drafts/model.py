@@ -2,9 +2,9 @@
 
 import msgspec
 
-from tensorfold.backends.sampling import NO_TOKEN
+from tensorfold.backends.sampling import Pick
 from tensorfold.lanes.costs import StepCosts
-from tensorfold.lanes.drafts.source import MAX_DEPTH
+from tensorfold.lanes.drafts.source import MAX_DEPTH, draft_in_steps
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.stepper import Stepper
@@ -36,17 +36,14 @@ class DraftModel:
         # A short lag rides along in the first step.
         riders = self._chunk_rows // len(depths) - 1
         self._catch_up({job: job.target.computed for job in depths if _lag(job) > riders})
-        drafts: dict[Job, list[int]] = {job: [] for job in depths}
-        feeds = {job: job.tokens[job.drafter.computed :] for job in depths}
-        while feeds:
-            picks = self._stepper.run(
-                DRAFTER, [self._part(job, feed, 1) for job, feed in feeds.items()], self._costs
-            ).picks
-            drawn = {job: pick.token for job, pick in zip(feeds, picks, strict=True) if pick.token != NO_TOKEN}
-            for job, token in drawn.items():
-                drafts[job].append(token)
-            feeds = {job: [token] for job, token in drawn.items() if len(drafts[job]) < depths[job]}
-        return drafts
+
+        def step(drafts: dict[Job, list[int]]) -> list[Pick]:
+            parts = [
+                self._part(job, so_far[-1:] or job.tokens[job.drafter.computed :], 1) for job, so_far in drafts.items()
+            ]
+            return self._stepper.run(DRAFTER, parts, self._costs).picks
+
+        return draft_in_steps(depths, step)
 
     def follow(self, advances: dict[Job, int]) -> None:
         self._catch_up(

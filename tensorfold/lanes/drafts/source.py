@@ -1,7 +1,9 @@
 """What the depth rule asks of a source of drafts."""
 
+from collections.abc import Callable
 from typing import Protocol
 
+from tensorfold.backends.sampling import NO_TOKEN, Pick
 from tensorfold.lanes.job import Job
 from tensorfold.ranks.step import VERIFY_ROWS
 
@@ -23,3 +25,16 @@ class DraftSource(Protocol):
 
     def follow(self, advances: dict[Job, int]) -> None:
         """Hears that these jobs' prompts have advanced by so many rows."""
+
+
+def draft_in_steps(depths: dict[Job, int], step: Callable[[dict[Job, list[int]]], list[Pick]]) -> dict[Job, list[int]]:
+    """`step` takes the drafts so far of the jobs that want more, and draws one more for each."""
+    drafts: dict[Job, list[int]] = {job: [] for job in depths}
+    wanting = dict(drafts)
+    while wanting:
+        for job, pick in zip(list(wanting), step(wanting), strict=True):
+            if pick.token != NO_TOKEN:
+                drafts[job].append(pick.token)
+            if pick.token == NO_TOKEN or len(drafts[job]) == depths[job]:
+                del wanting[job]
+    return drafts

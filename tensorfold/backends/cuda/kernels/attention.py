@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 
 from tensorfold.backends.cuda.kernels.launch import launch
-from tensorfold.backends.interface import PAGE_ROWS, QueryHeads
+from tensorfold.backends.cuda.kernels.numbers import load_cached, saturated, store_cached
+from tensorfold.backends.shapes import PAGE_ROWS, QueryHeads
 
 SPAN_KEYS, STRANDS = 512, 32
 TILE_FIELDS = tl.constexpr(5)  # first row, rows, lane, first position, first row of the scratch space
@@ -63,11 +64,6 @@ def scratch_width(geometry: Geometry) -> int:
     return geometry.heads.owned * STRANDS * (geometry.dims + int(_DOT_WIDTH.value))
 
 
-@triton.jit
-def _saturated(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _rotate_and_store(
     qkv: tl.tensor,
@@ -84,24 +80,26 @@ def _rotate_and_store(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
-    LARGEST: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     head, dim = tl.program_id(1), tl.arange(0, DIMS)[None, :]
     slot = tl.load(slots + row, row < rows, -1).to(tl.int64)
     inside = (slot >= 0) & (dim < HEAD_DIM)
 
-    in_first_half = dim < HEAD_DIM // 2
-    pair = tl.where(in_first_half, dim, dim - HEAD_DIM // 2)
-    cos = tl.load(angles + row * angles_stride + pair, inside, 0.0)
-    sin = tl.load(angles + row * angles_stride + HEAD_DIM // 2 + pair, inside, 0.0)
+    in_first_half, turns = dim < PAIRS, inside & (dim < 2 * PAIRS)
+    pair = tl.where(in_first_half, dim, dim - PAIRS)
+    cos = tl.load(angles + row * angles_stride + pair, turns, 1.0)
+    sin = tl.load(angles + row * angles_stride + PAIRS + pair, turns, 0.0)
     source = qkv + row * qkv_stride + head * HEAD_DIM
     own = tl.load(source + dim, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + tl.where(in_first_half, dim + HEAD_DIM // 2, pair), inside, 0.0).to(tl.float32)
-    rotated = _saturated(own * cos + tl.where(in_first_half, -partner, partner) * sin, LARGEST)
+    partner = tl.load(source + tl.where(in_first_half, dim + PAIRS, pair), turns, 0.0).to(tl.float32)
+    rotated = own * cos + tl.where(in_first_half, -partner, partner) * sin
 
     if head < HEADS:
-        tl.store(queries + row * queries_stride + head * HEAD_DIM + dim, rotated, inside)
+        tl.store(
+            queries + row * queries_stride + head * HEAD_DIM + dim, saturated(rotated, queries.dtype.element_ty), inside
+        )
     else:
         value = tl.load(source + KV_HEADS * HEAD_DIM + dim, inside, 0.0).to(tl.float32)
         # Earlier rows multiply this value by zero, which NaN would survive. So a NaN moves to the key,
@@ -109,8 +107,8 @@ def _rotate_and_store(
         is_nan = value != value
         page_head = slot // _PAGE_ROWS * KV_HEADS + head - HEADS
         key_place = pages + (page_head * 2 * _PAGE_ROWS + slot % _PAGE_ROWS) * HEAD_DIM + dim
-        tl.store(key_place, tl.where(is_nan, value, rotated), inside)
-        tl.store(key_place + _PAGE_ROWS * HEAD_DIM, tl.where(is_nan, 0.0, _saturated(value, LARGEST)), inside)
+        store_cached(key_place, tl.where(is_nan, value, rotated), inside)
+        store_cached(key_place + _PAGE_ROWS * HEAD_DIM, tl.where(is_nan, 0.0, value), inside)
 
 
 def rotate_and_store(
@@ -128,7 +126,7 @@ def rotate_and_store(
         _rotate_and_store,
         (triton.cdiv(rows, STORED_ROWS), heads + kv_heads),
         *(qkv, angles, slots, queries, pages, rows, qkv.stride(0), angles.stride(0), queries.stride(0)),
-        *(heads, kv_heads, geometry.head_dim, geometry.dims, STORED_ROWS, torch.finfo(pages.dtype).max),
+        *(heads, kv_heads, geometry.head_dim, geometry.dims, STORED_ROWS, angles.shape[1] // 2),
     )
 
 
@@ -180,14 +178,14 @@ def _sum_strand(
         page = tl.load(page_table + position // _PAGE_ROWS, position < length, 0).to(tl.int64)
         place = head_pages + (page * page_stride + position % _PAGE_ROWS * HEAD_DIM)[:, None] + dim
         stored = (position < length)[:, None] & (dim < HEAD_DIM)
-        scores = tl.dot(queries, tl.trans(tl.load(place, stored, 0.0))) * scale
+        scores = tl.dot(queries, tl.trans(load_cached(place, stored, queries.dtype))) * scale
         distance = positions[:, None] - position[None, :]
         scores = tl.where((distance >= 0) & (distance < REACH), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shrink = tl.exp2(peak - new_peak)[:, None]
         weights = tl.exp2(scores - new_peak[:, None]).to(queries.dtype)
         weight = tl.dot(weights, ones, weight * shrink)
-        total = tl.dot(weights, tl.load(place + _PAGE_ROWS * HEAD_DIM, stored, 0.0), total * shrink)
+        total = tl.dot(weights, load_cached(place + _PAGE_ROWS * HEAD_DIM, stored, queries.dtype), total * shrink)
         peak = new_peak
     return peak, tl.max(weight, 1), total  # the weight's columns are all the same
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tensorfold.backends.cuda.kernels.launch import launch
+from tensorfold.backends.cuda.kernels.numbers import GpuMatrix, weight_tile
 
 LARGE_SHARED_BYTES = 200 << 10  # Hopper has more than this for a block; GB10 and Ada have 99 KiB
 
@@ -36,59 +37,169 @@ def tile_for(rows: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
     return Tile(128, 256, 64, warps=8, stages=3)
 
 
+class Uses(NamedTuple):
+    """Which of a step's choices name each matrix of a bank. A choice's number is its row * `choices` + its column."""
+
+    numbers: torch.Tensor  # [matrix, use]
+    counts: torch.Tensor
+    choices: int
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _list_uses(
+    chosen: tl.tensor,
+    numbers: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    chosen_stride: tl.tensor,
+    numbers_stride: tl.tensor,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    matrix, count = tl.program_id(0), 0
+    for first in range(0, rows * CHOICES, BLOCK):
+        number = first + tl.arange(0, BLOCK)
+        named = tl.load(chosen + number // CHOICES * chosen_stride + number % CHOICES, number < rows * CHOICES, -1.0)
+        hits = (named == matrix).to(tl.int32)
+        tl.store(numbers + matrix * numbers_stride + count + tl.cumsum(hits, 0) - 1, number, hits > 0)
+        count += tl.sum(hits)
+    tl.store(counts + matrix, count)
+
+
+def list_uses(rows: int, chosen: torch.Tensor, uses: Uses) -> None:
+    strides = chosen.stride(0), uses.numbers.stride(0)
+    launch(_list_uses, (len(uses.counts),), chosen, uses.numbers, uses.counts, rows, *strides, uses.choices, 512)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x: tl.tensor,
-    weights: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
+    numbers: tl.tensor,
+    counts: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
-    INPUTS: tl.constexpr,
+    numbers_stride: tl.tensor,
+    MATRICES: tl.constexpr,
+    MATRIX_LANES: tl.constexpr,
+    CHOICES: tl.constexpr,
+    CHOICE_STRIDE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALES: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    # Programs go through the tiles in bands of 8 row tiles, so that neighbours share operands in L2.
     output_tiles = tl.cdiv(outputs, TILE_OUTPUTS)
-    row_tile, output_tile = tl.swizzle2d(
-        tl.program_id(0) // output_tiles, tl.program_id(0) % output_tiles, tl.cdiv(rows, TILE_ROWS), output_tiles, 8
-    )
-    row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    output = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
-    step = tl.arange(0, TILE_INPUTS)
-    x_tile = x + row.to(tl.int64) * x_stride + step[None, :]
-    weight_tile = weights + output.to(tl.int64) * INPUTS + step[:, None]
+    row_tile, output_tile = tl.program_id(0) // output_tiles, tl.program_id(0) % output_tiles
+    if numbers is None:
+        # Programs go through the tiles in bands of 8 row tiles, so that neighbours share operands in L2.
+        row_tile, output_tile = tl.swizzle2d(row_tile, output_tile, tl.cdiv(rows, TILE_ROWS), output_tiles, 8)
+        row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        matrix, choice, has_row = tl.program_id(1), tl.program_id(1), row < rows
+    else:
+        # Each matrix's uses fill whole tiles, and a matrix that nothing uses has none.
+        each = tl.arange(0, MATRIX_LANES)
+        tiles = tl.cdiv(tl.load(counts + each, each < MATRICES, 0), TILE_ROWS)
+        is_earlier = tl.cumsum(tiles, 0) <= row_tile
+        matrix = tl.sum(is_earlier.to(tl.int32))
+        if matrix >= MATRICES:
+            return
+        use = (row_tile - tl.sum(tl.where(is_earlier, tiles, 0))) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+        has_row = use < tl.load(counts + matrix)
+        number = tl.load(numbers + matrix * numbers_stride + use, has_row, 0)
+        row, choice = number // CHOICES, number % CHOICES
 
+    output = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    stored_row, has_output = matrix.to(tl.int64) * outputs + output, output < outputs
+    step = tl.arange(0, TILE_INPUTS)
+    x_tile = x + row.to(tl.int64) * x_stride + choice * CHOICE_STRIDE + step[None, :]
     total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
     for first in range(0, INPUTS, TILE_INPUTS):
-        x_mask, weight_mask = row < rows, output < outputs
+        x_mask, weight_mask = has_row, has_output[None, :]
         if INPUTS % TILE_INPUTS != 0:
             x_mask = x_mask & (step[None, :] < INPUTS - first)
             weight_mask = weight_mask & (step[:, None] < INPUTS - first)
-        total = tl.dot(
-            tl.load(x_tile, x_mask, 0.0), tl.load(weight_tile, weight_mask, 0.0), total, input_precision="ieee"
-        )
-        x_tile += TILE_INPUTS
-        weight_tile += TILE_INPUTS
+        if scales is None:
+            weights = tl.load(codes + stored_row[None, :] * INPUTS + first + step[:, None], weight_mask, 0.0)
+        else:
+            wide = weight_tile(
+                codes, scales, stored_row[:, None], has_output[:, None], first,
+                TILE_OUTPUTS, INPUTS, TILE_INPUTS, CODES, GROUP, SCALES, SPAN,
+            )  # fmt: skip
+            weights = tl.trans(wide.to(x.dtype.element_ty))
+        total = tl.dot(tl.load(x_tile + first, x_mask, 0.0), weights, total, input_precision="ieee")
+    if factors is not None:
+        total *= tl.load(factors + stored_row, has_output, 0.0)[None, :]
     if bias is not None:
         # Not `+`: where the loop runs once, Triton would make the bias the sum's first term.
-        total = tl.fma(total, 1.0, tl.load(bias + output, output < outputs, 0.0))
-    tl.store(out + row.to(tl.int64) * out_stride + output, total, (row < rows) & (output < outputs))
+        total = tl.fma(total, 1.0, tl.load(bias + output, has_output, 0.0)[None, :])
+    tl.store(
+        out + row.to(tl.int64) * out_stride + choice * outputs + output[None, :], total, has_row & has_output[None, :]
+    )
 
 
 def product(
-    rows: int, x: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, shared_bytes: int
+    rows: int, x: torch.Tensor, bank: GpuMatrix, out: torch.Tensor, shared_bytes: int, uses: Uses | None = None
 ) -> None:
-    outputs, inputs = weights.shape
-    tile = tile_for(rows, weights.dtype, shared_bytes)
+    """With each matrix of the bank, or with those in `uses`."""
+    if uses is None:
+        tile = tile_for(rows, x.dtype, shared_bytes)
+        row_tiles, lists = triton.cdiv(rows, tile.rows), (None, None)
+    else:
+        count = rows * uses.choices
+        tile = tile_for(min(rows, 2 * count // bank.matrices), x.dtype, shared_bytes)  # for one of twice the mean
+        row_tiles, lists = min(count, count // tile.rows + bank.matrices), uses[:2]
     launch(
         _product,
-        (triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs),),
-        *(x, weights, bias, out, rows, outputs, x.stride(0), out.stride(0)),
-        *(inputs, tile.rows, tile.outputs, tile.inputs),
+        (row_tiles * triton.cdiv(bank.outputs, tile.outputs), 1 if uses else bank.matrices),
+        *(x, bank.codes, bank.scales, bank.factors, bank.bias, *lists, out),
+        *(rows, bank.outputs, x.stride(0), out.stride(0), uses.numbers.stride(0) if uses else 0),
+        *((bank.matrices, triton.next_power_of_2(bank.matrices), uses.choices) if uses else (1, 1, 1)),
+        *(0 if x.shape[1] == bank.inputs else bank.inputs, tile.rows, tile.outputs),
+        **bank.constants(tile.inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _take_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
+    sources: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALES: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    row, first = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64), tl.program_id(1) * TILE_INPUTS
+    source = tl.load(sources + row, row < rows, -1).to(tl.int64)
+    weights = weight_tile(
+        codes, scales, source, source >= 0, first, ROWS, INPUTS, TILE_INPUTS, CODES, GROUP, SCALES, SPAN
+    )
+    column = first + tl.arange(0, TILE_INPUTS)[None, :]
+    weights *= tl.load(factors + source, source >= 0, 0.0)
+    tl.store(out + row * out_stride + column, weights, (row < rows) & (column < INPUTS))
+
+
+def take_weights(rows: int, table: GpuMatrix, sources: torch.Tensor, out: torch.Tensor) -> None:
+    """Rows of a packed matrix. A negative source gives zeros."""
+    grid = triton.cdiv(rows, 8), triton.cdiv(table.inputs, 256)
+    launch(_take_weights, grid, *table[:3], sources, out, rows, out.stride(0), 8, **table.constants(256))

@@ -31,13 +31,13 @@ def _take_rows(
     out_stride: tl.tensor,
 ) -> None:
     row, column, inside = _own_tile(rows, width)
-    source = tl.load(sources + row, row < rows, -1).to(tl.int64)
+    source = row if sources is None else tl.load(sources + row, row < rows, -1).to(tl.int64)
     values = tl.load(table + source * table_stride + column, inside & (source >= 0), 0.0)
     tl.store(out + row * out_stride + column, values, inside)
 
 
-def take_rows(rows: int, table: torch.Tensor, sources: torch.Tensor, out: torch.Tensor) -> None:
-    """A negative source gives zeros."""
+def take_rows(rows: int, table: torch.Tensor, sources: torch.Tensor | None, out: torch.Tensor) -> None:
+    """A negative source gives zeros, and without sources it copies."""
     width = out.shape[1]
     launch(_take_rows, _tiles(rows, width), table, sources, out, rows, width, table.stride(0), out.stride(0))
 
@@ -45,43 +45,93 @@ def take_rows(rows: int, table: torch.Tensor, sources: torch.Tensor, out: torch.
 @triton.jit(do_not_specialize=["rows"])
 def _join_pieces(
     pieces: tl.tensor,
-    bounds: tl.tensor,
+    runs: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     piece_stride: tl.tensor,
     out_stride: tl.tensor,
 ) -> None:
-    rank = tl.program_id(2)
-    first = tl.load(bounds + rank)
-    row, column, inside = _own_tile(rows, tl.load(bounds + rank + 1) - first)
-    values = tl.load(pieces + (rank * rows + row) * piece_stride + column, inside)
-    tl.store(out + row * out_stride + first + column, values, inside)
+    run = runs + tl.program_id(2) * 4
+    row, column, inside = _own_tile(rows, tl.load(run + 3))
+    values = tl.load(pieces + (tl.load(run) * rows + row) * piece_stride + tl.load(run + 1) + column, inside)
+    tl.store(out + row * out_stride + tl.load(run + 2) + column, values, inside)
 
 
-def join_pieces(pieces: torch.Tensor, bounds: torch.Tensor, out: torch.Tensor) -> None:
+def join_pieces(pieces: torch.Tensor, runs: torch.Tensor, widest_run: int, out: torch.Tensor) -> None:
     """`pieces` is [rank, row, the widest piece's columns]."""
-    ranks, rows, stride = pieces.shape
-    launch(_join_pieces, (*_tiles(rows, stride), ranks), pieces, bounds, out, rows, stride, out.stride(0))
+    _, rows, stride = pieces.shape
+    launch(_join_pieces, (*_tiles(rows, widest_run), len(runs)), pieces, runs, out, rows, stride, out.stride(0))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _silu_gate(
-    gate_up: tl.tensor,
+def _gate(
+    gates: tl.tensor,
+    x: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    gate_up_stride: tl.tensor,
+    gates_stride: tl.tensor,
+    x_stride: tl.tensor,
     out_stride: tl.tensor,
+    WITH_SILU: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     row, column, inside = _own_tile(rows, width)
-    gate = tl.load(gate_up + row * gate_up_stride + column, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + row * gate_up_stride + width + column, inside, 0.0).to(tl.float32)
-    tl.store(out + row * out_stride + column, gate / (1 + tl.exp(-gate)) * up, inside)
+    opening = tl.load(gates + row * gates_stride + column, inside, 0.0).to(tl.float32)
+    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if LIMIT is not None:
+        opening = tl.where(opening > LIMIT, LIMIT, opening)
+        value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value))
+    tl.store(out + row * out_stride + column, (opening if WITH_SILU else 1.0) / (1 + tl.exp(-opening)) * value, inside)
 
 
-def silu_gate(rows: int, gate_up: torch.Tensor, out: torch.Tensor) -> None:
-    width = out.shape[1]
-    launch(_silu_gate, _tiles(rows, width), gate_up, out, rows, width, gate_up.stride(0), out.stride(0))
+def gate(
+    rows: int, gates: torch.Tensor, x: torch.Tensor, with_silu: bool, limit: float | None, out: torch.Tensor
+) -> None:
+    width, strides = out.shape[1], (gates.stride(0), x.stride(0), out.stride(0))
+    launch(_gate, _tiles(rows, width), gates, x, out, rows, width, *strides, with_silu, limit)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _mix(
+    parts: tl.tensor,
+    extra: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    parts_stride: tl.tensor,
+    extra_stride: tl.tensor,
+    weights_stride: tl.tensor,
+    out_stride: tl.tensor,
+    COUNT: tl.constexpr,
+) -> None:
+    row, column, inside = _own_tile(rows, width)
+    TERMS: tl.constexpr = COUNT + (extra is not None)
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for term in tl.static_range(TERMS):
+        if term < COUNT:
+            x = tl.load(parts + row * parts_stride + term * width + column, inside, 0.0).to(tl.float32)
+        else:
+            x = tl.load(extra + row * extra_stride + column, inside, 0.0).to(tl.float32)
+        if weights is None:
+            total += x / TERMS
+        else:
+            total += x * tl.load(weights + row * weights_stride + tl.program_id(2) * TERMS + term, row < rows, 0.0)
+    tl.store(out + row * out_stride + tl.program_id(2) * width + column, total, inside)
+
+
+def mix(
+    rows: int,
+    parts: torch.Tensor,
+    count: int,
+    extra: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    width, tensors = parts.shape[1] // count, (parts, extra, weights, out)
+    strides = (0 if each is None else each.stride(0) for each in tensors)
+    launch(_mix, (*_tiles(rows, width), out.shape[1] // max(1, width)), *tensors, rows, width, *strides, count)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -114,16 +164,18 @@ def _add_and_norm(
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
+    residual_stride: tl.tensor,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.arange(0, COLUMNS)
     inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * stride + column
-    x = tl.load(residual + place, inside, 0.0).to(tl.float32)
+    residual += tl.program_id(0).to(tl.int64) * residual_stride + column
+    x = tl.load(residual, inside, 0.0).to(tl.float32)
     if addend is not None:
         x += tl.load(addend + place, inside, 0.0).to(tl.float32)
-        tl.store(residual + place, x, inside)
+        tl.store(residual, x, inside)
     if weight is not None:
         scale = 1 / tl.sqrt(tl.sum(x * x) / WIDTH + epsilon)
         tl.store(out + place, x * scale * tl.load(weight + column, inside, 0.0), inside)
@@ -140,10 +192,11 @@ def add_and_norm(
     """Either half may be left out. A row is one program, so its sum's order depends on the width alone."""
     width = residual.shape[1]
     columns = triton.next_power_of_2(width)
+    stride = next(each.stride(0) for each in (addend, out) if each is not None)
     launch(
         _add_and_norm,
         (rows,),
-        *(residual, addend, weight, out, epsilon, residual.stride(0), width, columns),
+        *(residual, addend, weight, out, epsilon, residual.stride(0), stride, width, columns),
         num_warps=min(16, max(1, columns // 512)),
     )
 

@@ -1,0 +1,275 @@
+// Records operations into a Program. Shapes are checked here, once. Indices (tokens, pages, positions,
+// slots) are checked for each step in ranks/step_rules.py.
+#include "../bindings.h"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "../ops.h"
+#include "../program.h"
+
+namespace tensorfold {
+namespace {
+
+using Bounds = std::vector<int>;
+using MaybeRows = std::optional<OwnedRows>;
+
+struct OwnedPlaces : RowPlaces {
+    OwnedPlaces(Indices lanes, Indices positions, Array<int32_t, 2> tables)
+        : RowPlaces{lanes.data(), positions.data(), tables.data(), static_cast<ptrdiff_t>(tables.shape(1))},
+          lane_array(lanes),
+          position_array(positions),
+          tables(tables) {}
+    Indices lane_array, position_array;
+    Array<int32_t, 2> tables;
+};
+
+struct OwnedPages : Pages {
+    OwnedPages(Array<uint8_t, 3> array, Number type)
+        : Pages{reinterpret_cast<std::byte*>(array.data()), type, static_cast<int>(array.shape(1)),
+                static_cast<ptrdiff_t>(array.shape(2) * 8 / bits_of(type))},
+          array(array) {
+        require(type == Number::f16 || type == Number::e4m3, "a cache can't have this type");
+    }
+    Array<uint8_t, 3> array;
+};
+
+struct Recording : Program {
+    Recording(Cpu& cpu, int max_rows) : Program{max_rows, {}}, cpu(cpu) {}
+
+    void fits(const OwnedRows& rows, int width) const {
+        require(rows.capacity >= static_cast<size_t>(max_rows) && rows.width == width, "rows have the wrong shape");
+    }
+    void fits(const Indices& indices) const {
+        require(indices.size() >= static_cast<size_t>(max_rows), "too few indices");
+    }
+
+    void fits(const OwnedPlaces& places) const { fits(places.lane_array), fits(places.position_array); }
+
+    template <class Operation>
+    void append(Operation operation) {
+        operations.emplace_back([&cpu = cpu, operation](int rows) { operation(cpu, rows); });
+    }
+
+    Cpu& cpu;
+};
+
+void require_weights(const Floats& vector, int count) {
+    require(vector.size() >= static_cast<size_t>(count + kPanelWidth), "a vector needs a panel of padding");
+}
+
+int kv_heads_of(QueryHeads heads) {
+    require(heads.count >= 0 && heads.reach > 0 && heads.skipped >= 0 && heads.skipped < heads.per_kv_head,
+            "no such heads");
+    return heads.count ? ceil_div(heads.skipped + heads.count, heads.per_kv_head) : 0;
+}
+
+void bind_shapes(nb::module_& module) {
+    nb::class_<OwnedPlaces>(module, "Places").def(nb::init<Indices, Indices, Array<int32_t, 2>>());
+    nb::class_<OwnedPages>(module, "Pages").def(nb::init<Array<uint8_t, 3>, Number>());
+    nb::class_<QueryHeads>(module, "QueryHeads").def(nb::init<int, int, int, int>());
+    nb::class_<Routing>(module, "Routing").def(nb::init<int, int, bool, bool, float, int, int>());
+    nb::class_<StreamMixing>(module, "StreamMixing").def(nb::init<int, int, float>());
+    nb::class_<Sparsity>(module, "Sparsity").def(nb::init<int, int, bool>());
+    nb::class_<DeltaShape>(module, "DeltaShape")
+        .def(nb::init<int, int, int, int, float>())
+        .def_prop_ro("slot_head_floats", [](DeltaShape shape) { return slot_head_floats(shape); });
+}
+
+void bind_moves_and_products(nb::class_<Recording>& type) {
+    type.def("embed",
+             [](Recording& program, Indices tokens, OwnedMatrix table, int first_token, OwnedRows out) {
+                 program.fits(tokens), program.fits(out, table.inputs);
+                 program.append([=](Cpu& cpu, int rows) { embed(cpu, rows, tokens.data(), table, first_token, out); });
+             })
+        .def("keep_owned",
+             [](Recording& program, Indices tokens, Bounds token_bounds, OwnedRows offers, OwnedRows out) {
+                 require(token_bounds.size() >= 2, "no ranks");
+                 program.fits(tokens), program.fits(out, out.width),
+                     program.fits(offers, out.width * static_cast<int>(token_bounds.size() - 1));
+                 program.append(
+                     [=](Cpu& cpu, int rows) { keep_owned(cpu, rows, tokens.data(), token_bounds, offers, out); });
+             })
+        .def("select_rows",
+             [](Recording& program, Indices sources, OwnedRows x, OwnedRows out) {
+                 program.fits(sources), program.fits(out, x.width);
+                 program.append([=](Cpu& cpu, int rows) { select_rows(cpu, rows, sources.data(), x, out); });
+             })
+        .def("linear",
+             [](Recording& program, OwnedRows x, OwnedMatrix weights, OwnedRows out) {
+                 program.fits(x, weights.inputs), program.fits(out, weights.outputs);
+                 program.append([=](Cpu& cpu, int rows) { linear(cpu, rows, x, weights, out); });
+             })
+        .def("banked_linear",
+             [](Recording& program, OwnedRows x, OwnedMatrix bank, int choices, MaybeRows routes, OwnedRows out) {
+                 program.fits(x, x.width == bank.inputs ? x.width : choices * bank.inputs),
+                     program.fits(out, choices * bank.outputs);
+                 routes ? program.fits(*routes, choices) : require(choices == bank.count, "a choice for each matrix");
+                 program.append([=](Cpu& cpu, int rows) { banked_linear(cpu, rows, x, bank, choices, routes, out); });
+             })
+        .def("copy",
+             [](Recording& program, OwnedRows x, OwnedRows out) {
+                 program.fits(x, out.width), program.fits(out, x.width);
+                 program.append([=](Cpu& cpu, int rows) { copy(cpu, rows, x, out); });
+             })
+        .def(
+            "gather",
+            [](Recording& program, Exchange& exchange, OwnedRows piece, std::vector<std::array<int, 4>> fields,
+               OwnedRows out) {
+                std::vector<Run> runs;
+                int own_width = 0;
+                for (const auto [rank, piece_column, out_column, width] : fields) {
+                    require(rank >= 0 && rank < exchange.ranks && out_column + width <= out.width,
+                            "a run is out of bounds");
+                    runs.push_back({rank, piece_column, out_column, width});
+                    own_width += rank == exchange.rank ? width : 0;
+                }
+                program.fits(piece, own_width), program.fits(out, out.width);
+                program.append([=, &exchange](Cpu& cpu, int rows) { gather(cpu, rows, exchange, piece, runs, out); });
+            },
+            nb::keep_alive<1, 2>());
+}
+
+void bind_rowwise(nb::class_<Recording>& type) {
+    type.def("add",
+             [](Recording& program, OwnedRows sum, OwnedRows addend) {
+                 program.fits(sum, addend.width), program.fits(addend, sum.width);
+                 program.append([=](Cpu& cpu, int rows) { add(cpu, rows, sum, addend); });
+             })
+        .def("rms_norm",
+             [](Recording& program, OwnedRows x, Floats weight, float epsilon, OwnedRows out) {
+                 program.fits(x, out.width), program.fits(out, x.width);
+                 require_weights(weight, x.width);
+                 program.append([=](Cpu& cpu, int rows) { rms_norm(cpu, rows, x, weight.data(), epsilon, out); });
+             })
+        .def("norm_heads",
+             [](Recording& program, OwnedRows x, int first_column, int heads, int head_dim, Floats weight,
+                float epsilon) {
+                 program.fits(x, x.width), require_weights(weight, head_dim);
+                 require(first_column >= 0 && heads >= 0 && head_dim > 0 && head_dim <= kMaxHeadDim &&
+                             first_column + heads * head_dim <= x.width,
+                         "the heads don't fit the rows");
+                 program.append([=](Cpu& cpu, int rows) {
+                     norm_heads(cpu, rows, x, first_column, heads, head_dim, weight.data(), epsilon);
+                 });
+             })
+        .def("gate",
+             [](Recording& program, OwnedRows gates, OwnedRows x, bool with_silu, float limit, OwnedRows out) {
+                 program.fits(gates, x.width), program.fits(x, out.width), program.fits(out, x.width);
+                 program.append([=](Cpu& cpu, int rows) { gate(cpu, rows, gates, x, with_silu, limit, out); });
+             })
+        .def("rope_angles",
+             [](Recording& program, Indices positions, std::vector<float> frequencies, float scale, OwnedRows out) {
+                 program.fits(positions), program.fits(out, 2 * static_cast<int>(frequencies.size()));
+                 program.append([=](Cpu& cpu, int rows) {
+                     rope_angles(cpu, rows, positions.data(), frequencies.data(), scale, out);
+                 });
+             })
+        .def("route",
+             [](Recording& program, OwnedRows logits, Routing routing, std::optional<Floats> bias, OwnedRows out) {
+                 require(routing.chosen > 0 && routing.chosen <= routing.experts && routing.experts <= logits.width,
+                         "no such routing");
+                 program.fits(logits, logits.width), program.fits(out, 2 * routing.chosen + 1);
+                 if (bias) require_weights(*bias, routing.experts);
+                 program.append([=](Cpu& cpu, int rows) {
+                     route(cpu, rows, logits, routing, bias ? bias->data() : nullptr, out);
+                 });
+             })
+        .def("stream_weights",
+             [](Recording& program, OwnedRows terms, StreamMixing mixing, Floats weights, OwnedRows out) {
+                 program.fits(out, (2 + mixing.streams) * mixing.streams), require_weights(weights, out.width + 3);
+                 program.fits(terms, terms.width / out.width * out.width);
+                 program.append(
+                     [=](Cpu& cpu, int rows) { stream_weights(cpu, rows, terms, mixing, weights.data(), out); });
+             })
+        .def("mix",
+             [](Recording& program, OwnedRows parts, int count, MaybeRows extra, MaybeRows weights, OwnedRows out) {
+                 const int terms = count + extra.has_value(), results = weights ? weights->width / terms : 1;
+                 program.fits(parts, parts.width), program.fits(out, results * (parts.width / count));
+                 if (extra) program.fits(*extra, parts.width / count);
+                 if (weights) program.fits(*weights, results * terms);
+                 program.append([=](Cpu& cpu, int rows) { mix(cpu, rows, parts, count, extra, weights, out); });
+             });
+}
+
+void bind_attention(nb::class_<Recording>& type) {
+    type.def("attention",
+             [](Recording& program, OwnedRows qkv, OwnedRows angles, QueryHeads heads, int head_dim, OwnedPlaces places,
+                OwnedPages pages, OwnedRows out) {
+                 require(head_dim <= kMaxHeadDim && angles.width <= head_dim && pages.heads == kv_heads_of(heads) &&
+                             pages.head_elements == head_page_elements(head_dim),
+                         "pages have the wrong shape");
+                 program.fits(qkv, (heads.count + 2 * pages.heads) * head_dim),
+                     program.fits(out, heads.count * head_dim);
+                 program.fits(angles, angles.width), program.fits(places);
+                 program.append([=](Cpu& cpu, int rows) {
+                     attention(cpu, rows, qkv, angles, heads, head_dim, places, pages, out);
+                 });
+             })
+        .def("delta_rule",
+             [](Recording& program, OwnedRows inputs, QueryHeads heads, DeltaShape shape, Floats weights,
+                OwnedPlaces places, Array<int32_t, 2> lanes, Array<uint8_t, 3> slots, OwnedRows out) {
+                 const int channels = 2 * kv_heads_of(heads) * shape.key_dim + heads.count * shape.value_dim;
+                 const int gates = heads.count * (1 + shape.decays);
+                 require(std::max(shape.key_dim, shape.value_dim) <= kMaxHeadDim && shape.key_dim % 2 == 0 &&
+                             lanes.shape(1) == 3 && slots.shape(1) == static_cast<size_t>(heads.count) &&
+                             slots.shape(2) == slot_head_floats(shape) * sizeof(float),
+                         "states have the wrong shape");
+                 program.fits(inputs, channels + gates), program.fits(out, heads.count * shape.value_dim);
+                 program.fits(places), require_weights(weights, shape.taps * channels + gates);
+                 program.append([=](Cpu& cpu, int rows) {
+                     delta_rule(cpu, rows, inputs, heads, shape, weights.data(), places,
+                                reinterpret_cast<const LaneState*>(lanes.data()),
+                                reinterpret_cast<float*>(slots.data()), out);
+                 });
+             })
+        .def("select_pools",
+             [](Recording& program, OwnedRows inputs, OwnedRows queries, Sparsity sparsity, int dim, Floats weights,
+                OwnedPlaces places, Array<float, 2> rings, OwnedPages pages, OwnedRows out) {
+                 require(dim <= kMaxHeadDim && kPageRows % sparsity.pool_rows == 0 && pages.heads == 1 &&
+                             pages.head_elements == kPageRows / sparsity.pool_rows * round_up(dim, kPanelWidth) &&
+                             rings.shape(0) == places.tables.shape(0) * kRingRows &&
+                             rings.shape(1) == static_cast<size_t>(2 * dim + kPanelWidth),
+                         "pages or rings have the wrong shape");
+                 program.fits(inputs, 2 * dim + queries.width / dim), program.fits(queries, queries.width);
+                 program.fits(out, sparsity.pools), program.fits(places),
+                     require_weights(weights, (2 + sparsity.pool_rows) * dim);
+                 program.append([=](Cpu& cpu, int rows) {
+                     select_pools(cpu, rows, inputs, queries, sparsity, {sparsity.pool_rows, dim, weights.data()},
+                                  places, rings.data(), pages, out);
+                 });
+             })
+        .def("latent_attention", [](Recording& program, OwnedRows queries, OwnedRows latents, OwnedRows pools,
+                                    Sparsity sparsity, float scale, OwnedPlaces places, OwnedPages pages,
+                                    OwnedRows out) {
+            require(latents.width <= kMaxLatentDim && pages.heads == 1 &&
+                        pages.head_elements == kPageRows * round_up(latents.width, kPanelWidth),
+                    "pages have the wrong shape");
+            program.fits(queries, out.width), program.fits(out, queries.width), program.fits(latents, latents.width);
+            program.fits(pools, sparsity.pools), program.fits(places);
+            program.append([=](Cpu& cpu, int rows) {
+                latent_attention(cpu, rows, queries, latents, pools, sparsity, scale, places, pages, out);
+            });
+        });
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+    bind_shapes(module);
+    nb::class_<Recording> type(module, "Program");
+    type.def(nb::init<Cpu&, int>(), nb::keep_alive<1, 2>())
+        .def("run", [](const Recording& program, int rows, nb::callable still_working) {
+            nb::gil_scoped_release released;
+            program.run(rows, [&] {
+                nb::gil_scoped_acquire held;
+                still_working();
+            });
+        });
+    bind_moves_and_products(type);
+    bind_rowwise(type);
+    bind_attention(type);
+}
+
+}  // namespace tensorfold

@@ -1,0 +1,43 @@
+// Operations that only move bits.
+#include <cstring>
+
+#include "../ops.h"
+
+namespace tensorfold {
+
+void keep_owned(Cpu& cpu, int rows, const int32_t* tokens, std::span<const int> token_bounds, Rows offers, Rows out) {
+    const auto inner_bounds = token_bounds.subspan(1, token_bounds.size() - 2);
+    cpu.each_row(rows, out.width, [&](int row) {
+        const auto owner = std::ranges::upper_bound(inner_bounds, tokens[row]) - inner_bounds.begin();
+        std::copy_n(row_of(offers, row) + owner * out.width, out.width, row_of(out, row));
+    });
+}
+
+void select_rows(Cpu& cpu, int rows, const int32_t* sources, Rows x, Rows out) {
+    cpu.each_row(rows, out.width, [&](int row) { std::copy_n(row_of(x, sources[row]), out.width, row_of(out, row)); });
+}
+
+void copy(Cpu& cpu, int rows, Rows x, Rows out) {
+    cpu.each_row(rows, x.width, [&](int row) { std::copy_n(row_of(x, row), x.width, row_of(out, row)); });
+}
+
+void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out) {
+    const size_t row_bytes = piece.width * sizeof(float);
+    if (rows * row_bytes > exchange.piece_bytes)
+        throw std::length_error("a gather's piece is larger than the transport's");
+    std::byte* outbox = exchange.outbox();
+    cpu.each_row(rows, piece.width,
+                 [&](int row) { std::memcpy(outbox + row * row_bytes, row_of(piece, row), row_bytes); });
+    exchange.start(rows * row_bytes);
+    exchange.wait();
+    int piece_widths[Exchange::kMaxRanks] = {};
+    for (const Run& run : runs) piece_widths[run.rank] += run.width;
+    cpu.each_row(rows, out.width, [&](int row) {
+        for (const Run& run : runs) {
+            const float* from = reinterpret_cast<const float*>(exchange.piece(run.rank)) + run.piece_column;
+            std::copy_n(from + ptrdiff_t{row} * piece_widths[run.rank], run.width, row_of(out, row) + run.out_column);
+        }
+    });
+}
+
+}  // namespace tensorfold

@@ -1,0 +1,77 @@
+"""Times an Engine, and the device's own limits in the same run."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorfold import Engine
+
+
+class Meter:
+    """A toy one tries a script in Triton's interpreter."""
+
+    def __init__(self, config: Any, device: str, *, toy: bool) -> None:
+        self.config, self.device = config, device
+        self.place, self.dtype = ("cpu", torch.float16) if toy else (device, torch.bfloat16)
+        sizes = (8, 4, 1, 2) if toy else (2048, 128, 5, 8) if device == "cuda" else (128, 48, 5, 4)
+        self.prompt_tokens, self.reply_tokens, self.repeats, self.lanes = sizes
+        self._probe_bytes = 1 << 20 if toy else 4 << 30 if device == "cuda" else 2 << 30
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median, after one run to warm up."""
+        timings_s = []
+        for _ in range(self.repeats + 1):
+            started_s = time.perf_counter()
+            work()
+            if self.place == "cuda":
+                torch.cuda.synchronize()
+            timings_s.append(time.perf_counter() - started_s)
+        return statistics.median(timings_s[1:])
+
+    def prompt(self, tokens: int) -> list[int]:
+        return random.choices(range(self.config.vocab_size), k=tokens)
+
+    def bytes_per_second(self) -> float:
+        """The faster of a plain read and a copy."""
+        source = torch.ones(self._probe_bytes // 4, device=self.place)
+        target = torch.empty_like(source)
+        return float(source.nbytes / min(self.seconds(source.sum), self.seconds(lambda: target.copy_(source)) / 2))
+
+    def flops_per_second(self) -> float:
+        """cuBLAS, on the MLP's product for one prompt."""
+        shapes = (self.prompt_tokens, self.config.hidden_size), (self.config.intermediate_size, self.config.hidden_size)
+        x, weights = (torch.randn(shape, dtype=self.dtype, device=self.place) for shape in shapes)
+        return float(20 * 2 * len(x) * weights.numel() / self.seconds(lambda: [x @ weights.T for _ in range(20)]))
+
+    def rates(self, generate: Callable[[int, int, int], object]) -> dict[str, float]:
+        """`generate` takes the streams, and each one's prompt and reply tokens."""
+
+        def decode_rate(streams: int) -> float:
+            whole_s = self.seconds(lambda: generate(streams, 4, self.reply_tokens))
+            return streams * (self.reply_tokens - 1) / (whole_s - self.seconds(lambda: generate(streams, 4, 1)))
+
+        return {
+            "One stream": decode_rate(1),
+            f"{self.lanes} streams": decode_rate(self.lanes),
+            "A prompt": self.prompt_tokens / self.seconds(lambda: generate(1, self.prompt_tokens, 1)),
+        }
+
+    def engine(self, folder: str | Path, ranks: int = 1) -> Engine:
+        sizes = {"parallel": self.lanes, "memory_gib": 2, "prompt_cache_gib": 0, "chunk": self.prompt_tokens}
+        return Engine(folder, device=self.device, tp=ranks, no_drafts=True, context=2 * self.prompt_tokens, **sizes)
+
+    def rates_of(self, engine: Engine) -> dict[str, float]:
+        with ThreadPoolExecutor(self.lanes) as pool:
+
+            def generate(streams: int, prompt_tokens: int, reply_tokens: int) -> Any:
+                options = {"max_tokens": reply_tokens, "temperature": 0, "ignore_eos": True}
+                prompts = [self.prompt(prompt_tokens) for _ in range(streams)]
+                return list(pool.map(lambda prompt: engine.generate(prompt, **options), prompts))
+
+            return self.rates(generate)

@@ -1,0 +1,51 @@
+"""The bytes that the CPU's kernels need for weights and stores."""
+
+from collections.abc import Sequence
+
+from tensorfold import _kernels
+from tensorfold.backends.shapes import RING_ROWS, DeltaShape
+from tensorfold.backends.stored import Packing, StoredMatrix, StoredVector
+from tensorfold.errors import StartError
+
+FLOAT_BYTES = 4
+
+
+def whole_panels(width: int) -> int:
+    return width + -width % _kernels.PANEL_WIDTH
+
+
+def native_packing(packing: Packing) -> _kernels.Packing:
+    return _kernels.Packing(_kernels.Number[packing.codes], packing.group, _kernels.Number[packing.scales])
+
+
+def matrix_bytes(stack: Sequence[StoredMatrix]) -> int:
+    """For a stack that has one packing."""
+    return _kernels.matrix_bytes(
+        native_packing(stack[0].packing), sum(rows.shape[0] for rows in stack), stack[0].shape[1]
+    )
+
+
+def vector_bytes(stack: Sequence[StoredVector]) -> int:
+    return (whole_panels(sum(values.size for values in stack)) + _kernels.PANEL_WIDTH) * FLOAT_BYTES if stack else 0
+
+
+def _at_most(limit: int, name: str, size: int) -> int:
+    if size > limit:
+        raise StartError(f"{name} is {size}, and TensorFold computes at most {limit}.")
+    return size
+
+
+class StoreSizes:
+    def kv_page_bytes(self, head_dim: int, fp8: bool) -> int:
+        return _kernels.head_page_elements(_at_most(_kernels.MAX_HEAD_DIM, "head_dim", head_dim)) * (1 if fp8 else 2)
+
+    def shared_page_bytes(self, rows: int, width: int, fp8: bool) -> int:
+        return rows * whole_panels(_at_most(_kernels.MAX_LATENT_DIM, "kv_lora_rank", width)) * (1 if fp8 else 2)
+
+    def state_bytes(self, shape: DeltaShape) -> int:
+        _at_most(_kernels.MAX_HEAD_DIM, "A linear attention head's size", max(shape.key_dim, shape.value_dim))
+        return _kernels.DeltaShape(*shape).slot_head_floats * FLOAT_BYTES
+
+    def ring_bytes(self, width: int) -> int:
+        _at_most(_kernels.MAX_HEAD_DIM, "index_head_dim", width // 2)
+        return RING_ROWS * (width + _kernels.PANEL_WIDTH) * FLOAT_BYTES

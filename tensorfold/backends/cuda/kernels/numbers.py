@@ -1,0 +1,121 @@
+"""Widens packed weights and 8-bit caches. It moves bits by hand, since Ampere has no instruction for these types."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tensorfold.backends.stored import Packing
+
+
+class GpuMatrix(NamedTuple):
+    """A matrix, or a bank of `count` of them, one under another."""
+
+    codes: torch.Tensor  # [output, input] as stored, and under 16 bits as bytes
+    scales: torch.Tensor | None  # [output, each group's scale and any offset]
+    factors: torch.Tensor | None
+    bias: torch.Tensor | None
+    packing: Packing
+    outputs: int
+    inputs: int
+    matrices: int
+
+    def constants(self, tile_inputs: int) -> dict[str, object]:
+        codes, group, scales = self.packing
+        # The inputs of a tile that are sure to share a scale.
+        span = tile_inputs if group >= self.inputs else math.gcd(group, tile_inputs)
+        return {
+            "INPUTS": self.inputs,
+            "TILE_INPUTS": tile_inputs,
+            "CODES": codes,
+            "GROUP": group,
+            "SCALES": scales,
+            "SPAN": span,
+        }
+
+
+@triton.jit
+def _small_float(bits: tl.tensor, SIGN: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    """With its fields moved to float16's, it is too small only by a power of two. Subnormals are too."""
+    bits = bits.to(tl.uint16)
+    moved = ((bits >> SIGN) << 15) | ((bits & ((1 << SIGN) - 1)) << (10 - MANTISSA))
+    return moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - BIAS))
+
+
+@triton.jit
+def _widened(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == "E4M3":
+        wide = _small_float(stored, 7, 3, 7)
+    elif TYPE == "E2M1":
+        wide = _small_float(stored, 3, 1, 1)
+    elif TYPE == "E8M0":
+        wide = (stored.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+    elif TYPE == "I8":
+        wide = stored.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        wide = stored.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def weight_tile(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    output: tl.tensor,
+    inside: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALES: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """Packed weights in float32, but for their factors, as [output, input]. `output` and `inside` are columns."""
+    PER_BYTE: tl.constexpr = 2 if CODES == "E2M1" or CODES == "U4" else 1
+    PER_GROUP: tl.constexpr = 2 if CODES == "U8" or CODES == "U4" else 1
+    ROW_BYTES: tl.constexpr = (INPUTS + PER_BYTE - 1) // PER_BYTE
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    byte = tl.multiple_of(first // PER_BYTE, TILE_INPUTS // PER_BYTE) + tl.arange(0, TILE_INPUTS // PER_BYTE)[None, :]
+    stored = tl.load(codes + output * ROW_BYTES + byte, inside & (byte < ROW_BYTES), 0)
+    if PER_BYTE == 2:
+        stored = tl.interleave(stored & 15, stored >> 4)
+    weights = tl.reshape(_widened(stored, CODES), (OUTPUTS, TILE_INPUTS // SPAN, SPAN))
+
+    group = (first + tl.arange(0, TILE_INPUTS // SPAN)[None, :] * SPAN) // GROUP
+    place, there = scales + (output * GROUPS + group) * PER_GROUP, inside & (group < GROUPS)
+    weights *= _widened(tl.load(place, there, 0), SCALES)[:, :, None]
+    if PER_GROUP == 2:
+        weights += _widened(tl.load(place + 1, there, 0), SCALES)[:, :, None]
+    return tl.reshape(weights, (OUTPUTS, TILE_INPUTS))
+
+
+@triton.jit
+def saturated(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """So that one outlier doesn't become an infinity in the cache. Bytes stand for E4M3."""
+    LARGEST: tl.constexpr = 448.0 if DTYPE.primitive_bitwidth == 8 else 65504.0 if DTYPE.is_fp16() else 3.38e38
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+
+
+@triton.jit
+def store_cached(place: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    x = saturated(x, place.dtype.element_ty)
+    if place.dtype.element_ty == tl.uint8:  # to nearest, ties to even
+        bits, size = x.to(tl.int32, bitcast=True), tl.abs(x)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43F00000)  # NaN's code is that of 480
+        normal = (magnitude - ((127 - 7) << 23) + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # floats next to 2^14 are 2^-9 apart
+        tl.store(place, (((bits >> 24) & 0x80) | tl.where(size < 0.015625, subnormal, normal)).to(tl.uint8), inside)
+    else:
+        tl.store(place, x, inside)
+
+
+@triton.jit
+def load_cached(place: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    stored = tl.load(place, inside, 0)
+    if place.dtype.element_ty == tl.uint8:
+        stored = _widened(stored, "E4M3")
+    return stored.to(DTYPE)

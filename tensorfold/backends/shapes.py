@@ -1,0 +1,76 @@
+"""The constants of the operations that have several."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from tensorfold import _kernels
+
+PAGE_ROWS = _kernels.PAGE_ROWS
+RING_ROWS = _kernels.RING_ROWS  # of its latest inputs, which a layer with a memory keeps for each lane
+ALL_KEYS = 2**30
+
+Bounds: TypeAlias = tuple[int, ...]  # rank r owns the items from bounds[r] to bounds[r + 1]
+
+
+class QueryHeads(NamedTuple):
+    """A rank's heads, several of which may share keys. Under the delta rule these are the value heads."""
+
+    owned: int
+    per_kv_head: int
+    skipped: int  # the first KV head's query heads that earlier ranks own
+    reach: int = ALL_KEYS  # how many keys each attends to, counting back from its own
+
+    @property
+    def kv_heads(self) -> int:
+        return -(-(self.skipped + self.owned) // self.per_kv_head) if self.owned else 0
+
+
+class Routing(NamedTuple):
+    experts: int
+    chosen: int
+    with_softmax: bool  # or else each expert's score is a sigmoid
+    normalized: bool  # so that the chosen scores sum to 1
+    scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+class StreamMixing(NamedTuple):
+    streams: int
+    iterations: int  # of balancing rows and columns
+    epsilon: float
+
+
+class DeltaShape(NamedTuple):
+    key_dim: int
+    value_dim: int
+    taps: int  # of the short convolution
+    decays: int  # a head has one, or one for each key dimension
+    least_log_decay: float = 0.0  # 0 if it is unbounded
+
+
+class Sparsity(NamedTuple):
+    pool_rows: int  # positions that the indexer takes or leaves together
+    pools: int  # that a row attends to
+    with_tail: bool  # and to the rows after the last whole pool
+
+
+class Run(NamedTuple):
+    """Columns of one rank's piece that stay together in a gather's result."""
+
+    rank: int
+    piece_column: int
+    out_column: int
+    width: int
+
+
+def gather_runs(segments: Sequence[Bounds]) -> list[Run]:
+    runs, out_column = [], 0
+    piece_columns = [0] * (len(segments[0]) - 1)
+    for bounds in segments:
+        for rank, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            runs.append(Run(rank, piece_columns[rank], out_column, stop - start))
+            piece_columns[rank] += stop - start
+            out_column += stop - start
+    return runs

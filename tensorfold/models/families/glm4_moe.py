@@ -1,0 +1,39 @@
+"""GLM-4.5 and its successors: Llama's blocks, with sigmoid routing, a shared expert and a draft head."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorfold.backends.shapes import Routing
+from tensorfold.models.decoder import DraftHeadNames
+from tensorfold.models.families import llama
+from tensorfold.models.families.family import Family, Fields
+from tensorfold.models.spec import Experts
+
+
+def experts(config: Any, layers: Iterable[int]) -> Experts:
+    routing = Routing(
+        config.n_routed_experts,
+        config.num_experts_per_tok,
+        with_softmax=False,
+        normalized=config.norm_topk_prob,
+        scale=float(config.routed_scaling_factor),
+        groups=config.n_group,
+        chosen_groups=config.topk_group,
+    )
+    size = config.moe_intermediate_size
+    return Experts((*layers, config.num_hidden_layers), routing, size, size * config.n_shared_experts)
+
+
+def draft_head(root: str, layers: int) -> DraftHeadNames:
+    return DraftHeadNames(f"{root}.layers.{layers}", "", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm")
+
+
+def _fields(config: Any) -> Fields:
+    return {
+        "qkv_bias": config.attention_bias,
+        "head_norms": config.use_qk_norm,
+        "experts": experts(config, range(config.first_k_dense_replace, config.num_hidden_layers)),
+    }
+
+
+GLM4_MOE = Family(("Glm4MoeForCausalLM",), _fields, llama.block, draft_head, partial_rope=True)

@@ -1,0 +1,92 @@
+"""The kernel contract for quantized weights, and for banks of matrices."""
+
+import numpy as np
+import pytest
+
+from tensorfold.backends.stored import Packing
+from tests.support.backend import Packed, Weights, apply, assert_same_bits, new_rows, normal, vector, write
+
+PACKINGS = [
+    Packing("E2M1", 16, "E4M3"),
+    Packing("E4M3", 128),
+    Packing("E4M3", 330),
+    Packing("E4M3", 32, "E8M0"),
+    Packing("I8", 64, "F16"),
+    Packing("U8", 64, "BF16"),
+    Packing("U4", 32, "F16"),
+    Packing("U4", 128, "F32"),
+]
+
+
+@pytest.mark.parametrize("packing", PACKINGS, ids=lambda packing: "-".join(map(str, packing)))
+def test_packed_weights_mean_what_torch_says_whatever_the_rows_and_shard(target, packing):
+    weights, x = Packed(np.random.default_rng(0), (75, 329), packing), normal(target, 130, 329)
+
+    def product(backend, x, weights):
+        matrix = backend.load_matrix([weights])
+        return apply(backend, lambda rows: backend.logits(rows, matrix), x)
+
+    expected = product(target.reference(), x, weights)
+    # A GPU rounds each weight to the activations' type.
+    np.testing.assert_allclose(expected, x @ weights.exact.T, atol=2e-5 + 20 * target.rounding)
+    for rows in (1, 17) if target.is_slow else (*range(1, 14), 17, 130):
+        assert_same_bits(product(target.lone(threads=2), x[-rows:], weights.rows(slice(9, None))), expected[-rows:, 9:])
+
+    backend, tokens = target.lone(), np.int32([74, 0, 33])
+    table = backend.load_matrix([weights])
+    embedded = apply(backend, lambda _: backend.embed(tokens, table, (0, 75)), x[:3])
+    np.testing.assert_allclose(embedded, weights.exact[tokens], rtol=2e-7, atol=1e-7)
+
+
+def test_a_stack_may_mix_formats(target):
+    rng, x, bias = np.random.default_rng(0), normal(target, 3, 64), normal(target, 5, seed=1)
+    stack = [
+        Packed(rng, (5, 64), PACKINGS[0]),
+        Packed(rng, (5, 64), PACKINGS[0]),
+        Weights.random(rng, (5, 64), target.weight_dtypes[0]),
+    ]
+    backend = target.lone()
+
+    def product(stack):
+        matrix = backend.load_matrix(stack, vector(bias) * len(stack))
+        return apply(backend, lambda rows: backend.linear(rows, matrix), x)
+
+    assert_same_bits(product([*stack, stack[0]]), np.hstack([product([each]) for each in (*stack, stack[0])]))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("inputs_each", [False, True])
+def test_a_banks_products_have_the_bits_of_each_matrixs_own(target, packed, inputs_each):
+    rng, backend, count, rows = np.random.default_rng(0), target.lone(threads=2), 5, 70
+    bank = [
+        Packed(rng, (37, 48), PACKINGS[0]) if packed else Weights.random(rng, (37, 48), target.weight_dtypes[0])
+        for _ in range(count)
+    ]
+    x = normal(target, count, rows, 48)
+    if not inputs_each:
+        x[:] = x[0]
+    plain = [backend.load_matrix([matrix]) for matrix in bank]
+    stacked = x.reshape(-1, 48)
+    alone = np.array(
+        [apply(backend, lambda rows, matrix=matrix: backend.linear(rows, matrix), stacked) for matrix in plain]
+    )
+    alone, loaded = alone.reshape(count, count, rows, 37), backend.load_bank(bank)  # [matrix, input, row]
+
+    def inputs(choices, rows):
+        return np.hstack(x[: choices if inputs_each else 1, :rows])
+
+    with_all = apply(backend, lambda rows: backend.banked_linear(rows, loaded), inputs(count, rows))
+    assert_same_bits(with_all, np.hstack([alone[each, each] for each in range(count)]))
+
+    chosen = np.array(
+        [sorted(rng.choice([0, 1, 2, 4], 3, replace=False, p=[0.6, 0.3, 0.05, 0.05])) for _ in range(rows)]
+    )
+    for some in (1, 9, rows):
+
+        def routed(activations, some=some):
+            return backend.banked_linear(
+                activations, loaded, write(new_rows(backend, 3, float32=True), np.float32(chosen[:some]))
+            )
+
+        expected = np.hstack([alone[chosen[:some, choice], choice, range(some)] for choice in range(3)])
+        assert_same_bits(apply(backend, routed, inputs(3, some)), expected)

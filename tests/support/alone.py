@@ -1,0 +1,31 @@
+"""A model's rank in the test's own process, which takes parts directly."""
+
+from msgspec.structs import replace
+
+from tensorfold.backends.cpu.backend import CpuBackend, vector_path
+from tensorfold.backends.sampling import Sampling
+from tensorfold.models.checkpoint import Checkpoint
+from tensorfold.models.config import read_spec
+from tensorfold.models.families import load_model, with_draft_head
+from tensorfold.models.shard import Shard
+from tensorfold.models.shares import Layout
+from tensorfold.ranks.runner import Runner
+from tensorfold.ranks.step import Capacity, Opening, Part
+from tests.support.ranks import exchanges
+
+PAGES = 16
+
+
+def runner_for(folder, backend=None, shares=(1,), **choices):
+    checkpoint = Checkpoint.in_folder(folder)
+    spec = with_draft_head(replace(read_spec(folder), **choices), checkpoint)
+    shard = Shard(spec, Layout.of(spec, shares), checkpoint, backend or CpuBackend(exchanges(1)[0], vector_path(), 1))
+    return Runner(shard, load_model(shard), Capacity(1, 256, 256, 16, 256, state_slots=2), PAGES, spec.vocab_size)
+
+
+def first_part(tokens, **fields):
+    return Part(0, 0, tokens, list(range(PAGES)), Opening(Sampling(logprobs=5)), **fields)
+
+
+def own_logprobs(folder, tokens):
+    return [pick.logprob for pick in runner_for(folder).run([first_part(tokens, scored_tokens=tokens[1:])])]
