@@ -1,5 +1,6 @@
 """Times an Engine, and the device's own limits in the same run."""
 
+import os
 import random
 import statistics
 import time
@@ -8,9 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from tensorfold import Engine
+from tensorfold import Engine, _kernels
+from tensorfold.backends.cpu import memory
+from tensorfold.backends.cpu.backend import vector_path
+from tensorfold.backends.cpu.sizes import native_packing
+from tensorfold.backends.stored import Packing
 
 
 class Meter:
@@ -38,10 +44,21 @@ class Meter:
         return random.choices(range(self.config.vocab_size), k=tokens)
 
     def bytes_per_second(self) -> float:
-        """The faster of a plain read and a copy."""
+        """The fastest of a plain read, a copy and, on a CPU, our own product of one row, which prefetches."""
         source = torch.ones(self._probe_bytes // 4, device=self.place)
         target = torch.empty_like(source)
-        return float(source.nbytes / min(self.seconds(source.sum), self.seconds(lambda: target.copy_(source)) / 2))
+        timings_s = [self.seconds(source.sum), self.seconds(lambda: target.copy_(source)) / 2]
+        return float(source.nbytes / min(timings_s + ([self._product_s()] if self.device == "cpu" else [])))
+
+    def _product_s(self) -> float:
+        inputs, outputs = 4096, self._probe_bytes // 4096 // 2
+        storage = memory.map_zeros(self._probe_bytes, huge_pages=True)
+        storage.fill(0x3C)
+        matrix = _kernels.Matrix(storage, native_packing(Packing("BF16")), outputs, inputs, 1, None)
+        x, out = (_kernels.Rows(np.ones((1, width + 16), np.float32), 0, width) for width in (inputs, outputs))
+        program = _kernels.Program(_kernels.Cpu(vector_path(), len(os.sched_getaffinity(0)), 0), 1)
+        program.linear(x, matrix, out)
+        return self.seconds(lambda: program.run(1, lambda: None))
 
     def flops_per_second(self) -> float:
         """cuBLAS, on the MLP's product for one prompt."""

@@ -14,8 +14,9 @@ from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.digest import describe_model
 from tensorfold.models.files import read_text
+from tensorfold.models.footprint import footprint_of
 from tensorfold.models.generation_config import read_generation_config
-from tensorfold.models.hub import find_model
+from tensorfold.models.hub import find_headers, find_model
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.step import DRAFTER, TARGET
 from tensorfold.text.tokenizer import Tokenizer
@@ -53,8 +54,17 @@ def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
 def _find(
     settings: Settings, model: str, revision: str | None, announce: Callable[[str], None], *, is_drafter: bool
 ) -> ModelFiles:
+    def vet(folder: Path) -> None:
+        read_spec(folder)
+        read_generation_config(folder)
+        try:
+            _, headers = find_headers(model, folder.name)
+        except StartError:  # some mirrors serve only whole files
+            return
+        footprint_of(spec_for(settings, folder, headers, is_drafter=is_drafter), headers, [1], 0)
+
     announce(f"Reading {model}")
-    folder = find_model(model, revision, lambda folder: (read_spec(folder), read_generation_config(folder)), announce)
+    folder = find_model(model, revision, vet, announce)
     spec = spec_for(settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter)
     return describe_model(folder, spec, lambda path: announce(f"Hashing {path.name}, which is new or has changed"))
 

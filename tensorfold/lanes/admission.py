@@ -74,6 +74,8 @@ class Lanes:
             page = self.pool.cache.find(key)
             awaits_state = len(job.pages) + 1 == job.shared_pages and not self._can_resume(key)
             if (page is None or awaits_state) and key in self._fillers:
+                if self.states is not None and (filler := self._fillers.get(job.keys[job.shared_pages - 1])):
+                    filler.keeps[job.shared_pages * self.page_rows] = True
                 return self._fillers[key]
             if page is None or not (self.pool.is_live(page) or self.pool.available > 0):
                 job.shared_pages = len(job.pages)  # its filler has gone, so it fills the rest itself
@@ -90,7 +92,7 @@ class Lanes:
 
     def fall_back_to_a_state(self, job: Job) -> None:
         """Just before a first part: gives back the pages past the last kept state, to compute them again."""
-        if self.states is None or job.target.begun or job.resumed_slot == job.state_slot:
+        if self.states is None or job.target.begun:
             return
         held = pages = job.target.computed // self.page_rows
         while pages and self.states.find(job.keys[pages - 1]) is None:
@@ -177,9 +179,7 @@ class Lanes:
         self.running.append(job)
         job.lane, job.shared_pages, job.passed_over = self._free_lanes.pop(), shared_pages, 0
         if self.states is not None:
-            self.states.seat(job, known_pages * self.page_rows)
-            if shared_pages and (filler := self._fillers.get(job.keys[shared_pages - 1])):
-                filler.keeps[shared_pages * self.page_rows] = True
+            self.states.seat(job, known_pages)
         self._claim_prompt_pages(job)
         self.follow(job)
 

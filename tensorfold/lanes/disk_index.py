@@ -57,6 +57,10 @@ class DiskIndex:
             self._saves[name] = page
             self._add(name, self.page_bytes, readable=True)
 
+    def touch(self, key: PageKey) -> None:
+        if (name := self.name_of(key)) in self._sizes:
+            self._sizes.move_to_end(name)
+
     def pages_were_released(self) -> None:
         """Any step might now overwrite one that is still to be saved."""
         self._saves_are_urgent = bool(self._saves)

@@ -5,7 +5,6 @@ import itertools
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.job import Job
-from tensorfold.lanes.prompt_cache import PageKey
 from tensorfold.lanes.stepper import Ranks
 
 RESTORED_BYTES_A_ROUND = 32 << 20
@@ -38,9 +37,9 @@ class DiskTier:
             return page < self._lanes.skippable_pages(job) and job.keys[page] in self._index
         if job.disk_goal_pages is None:
             on_disk = itertools.takewhile(self._index.__contains__, job.keys[page : self._lanes.skippable_pages(job)])
-            edges = reversed(range(max(1, page), page + len(list(on_disk)) + 1))
+            edges = reversed(range(1, page + len(list(on_disk)) + 1))
             goal = next((edge for edge in edges if self._lanes.states.can_resume(job.keys[edge - 1])), 0)
-            is_at_hand = 0 < goal == page and self._lanes.states.find(job.keys[page - 1]) is not None
+            is_at_hand = 0 < goal <= page and self._lanes.states.find(job.keys[goal - 1]) is not None
             job.disk_goal_pages = 0 if is_at_hand else goal
         return job.disk_goal_pages > 0
 
@@ -49,8 +48,8 @@ class DiskTier:
         job = min(filter(self.is_restoring, ready), key=lambda job: (job.background, job.rows_left), default=None)
         if job is None or self._index is None:
             return
-        if job.target.computed // self._lanes.page_rows == job.disk_goal_pages:
-            self._restore_state(job, job.keys[job.disk_goal_pages - 1])
+        if job.disk_goal_pages and job.disk_goal_pages * self._lanes.page_rows <= job.target.computed:
+            self._restore_state(job, job.disk_goal_pages)
         else:
             self._restore_pages(job, self._index, job.disk_goal_pages or self._lanes.skippable_pages(job))
 
@@ -71,15 +70,15 @@ class DiskTier:
                 for key in job.keys[first + restored.pages :]:  # all suspect; they are saved again as they are computed
                     index.forget(key)
 
-    def _restore_state(self, job: Job, key: PageKey) -> None:
-        states = self._lanes.states
+    def _restore_state(self, job: Job, pages: int) -> None:
+        states, key = self._lanes.states, job.keys[pages - 1]
         assert states is not None
-        if states.find(key) is None and states.disk is not None and key in states.disk:
-            restored = self._ranks.run_disk_work(states.disk.take_work([(key, job.state_slot)]))
+        if states.find(key) is None and (index := states.disk) is not None and key in index:
+            restored = states.restore(
+                job, pages, lambda slot: self._ranks.run_disk_work(index.take_work([(key, slot)]))
+            )
             if restored.more_may_come:
                 return
-            if restored.pages:
-                job.resumed_slot = job.state_slot
-            else:
-                states.disk.forget(key)
-        job.disk_goal_pages = 0
+            if not restored.pages:
+                index.forget(key)
+        job.disk_goal_pages = None  # so that it looks for an earlier one, if this one is gone

@@ -61,9 +61,7 @@ class Job:
     settled: int = 0  # the position of that slot's state, once the steps that have been sent have run
     resumed_slot: int | None = None
     disk_goal_pages: int | None = None  # to restore, up to a state; 0 for none, and None until it is looked up
-    keeps: dict[int, bool] = field(
-        default_factory=dict
-    )  # where to keep a state, and whether one is likely to be wanted
+    keeps: dict[int, bool] = field(default_factory=dict)  # where to keep a state, and whether sequences part there
 
     # What it has to show.
     prompt_picks: list[Pick] = field(default_factory=list)

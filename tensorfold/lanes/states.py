@@ -1,54 +1,76 @@
 """Recurrent states. A model that has them resumes only at the edge of a page where one was kept."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.prompt_cache import PageKey
-from tensorfold.ranks.step import Part
+from tensorfold.ranks.step import Part, Restored
 
 SLOTS_PER_LANE = 4  # with the prompt cache on: its own, and three kept ones
 GRID_ROWS = 4096
+FORK_PAGES = 4  # fewer aren't worth a slot
 HEADER_ROWS = 8  # the end of a prompt, which opens the reply, and which a template may rewrite in the next turn
+
+
+class _Kept(NamedTuple):
+    slot: int
+    position: int
+    is_fork: bool  # sequences part here, as they do after a system prompt
 
 
 class StatePool:
     """A slot is a lane's, or kept under the key of the page that it follows, or free."""
 
-    def __init__(self, slots: int, page_rows: int, *, caching: bool, disk: DiskIndex | None = None) -> None:
+    def __init__(
+        self, slots: int, page_rows: int, *, caching: bool, disk: DiskIndex | None = None, grid_rows: int = GRID_ROWS
+    ) -> None:
         self.disk = disk
-        self._page_rows, self._caching = page_rows, caching
+        self._page_rows, self._caching, self._grid_rows = page_rows, caching, grid_rows
         self._free = list(reversed(range(slots)))
-        self._kept: OrderedDict[PageKey, int] = OrderedDict()  # the next to be evicted first
+        self._kept: OrderedDict[PageKey, _Kept] = OrderedDict()  # the next to be evicted first
 
     def find(self, key: PageKey) -> int | None:
-        if key in self._kept:
-            self._kept.move_to_end(key)
-        return self._kept.get(key)
+        if self.disk is not None:
+            self.disk.touch(key)
+        if key not in self._kept:
+            return None
+        self._kept.move_to_end(key)
+        return self._kept[key].slot
 
     def can_resume(self, key: PageKey) -> bool:
         return key in self._kept or (self.disk is not None and key in self.disk)
 
-    def seat(self, job: Job, known_rows: int) -> None:
-        """`known_rows` are those that it has in common with an earlier sequence, which others may well share."""
+    def seat(self, job: Job, known_pages: int) -> None:
+        """`known_pages` are those that it has in common with an earlier sequence."""
         if job.shared_pages:
             self.find(job.keys[job.shared_pages - 1])  # so that it isn't the one evicted
         job.state_slot = self._take()
         if self._caching:
             header = max(0, job.sampling.prompt_length - HEADER_ROWS) // self._page_rows * self._page_rows
-            job.keeps = dict.fromkeys(range(GRID_ROWS, len(job.tokens), GRID_ROWS), False) | {
-                header: True,
-                known_rows: True,
-            }
+            job.keeps = dict.fromkeys([*range(self._grid_rows, len(job.tokens), self._grid_rows), header], False)
+            if known_pages - job.shared_pages >= FORK_PAGES:
+                job.keeps[known_pages * self._page_rows] = True
 
     def vacate(self, job: Job) -> None:
         """The lane's own slot becomes the kept one, so nothing is copied."""
         if 0 < job.settled <= job.target.computed:
-            self._keep(job.keys[job.settled // self._page_rows - 1], job.state_slot, is_wanted=True)
+            self._keep(job, job.settled, job.state_slot)
         else:
             self._free.append(job.state_slot)
+
+    def restore(self, job: Job, pages: int, read_into: Callable[[int], Restored]) -> Restored:
+        """From disk, into a slot that is then kept."""
+        slot = self._take()
+        if (restored := read_into(slot)).pages:
+            self._keep(job, pages * self._page_rows, slot)
+        else:
+            self._free.append(slot)
+        return restored
 
     def fit(self, job: Job, part: Part, *, may_keep: bool) -> Part:
         """Adds to a part of the target's what it needs to say about states."""
@@ -64,19 +86,37 @@ class StatePool:
 
     def absorb(self, job: Job, part: Part) -> None:
         if part.kept_slot is not None:
-            position = part.settles(self._page_rows)
-            self._keep(job.keys[position // self._page_rows - 1], part.kept_slot, is_wanted=job.keeps[position])
+            self._keep(job, part.settles(self._page_rows), part.kept_slot)
 
     def _take(self) -> int:
-        return self._free.pop() if self._free else self._kept.popitem(last=False)[1]
+        return self._free.pop() if self._free else self._kept.popitem(last=False)[1].slot
 
-    def _keep(self, key: PageKey, slot: int, *, is_wanted: bool) -> None:
-        """States on the grid go first, or else one long prompt would evict every conversation's."""
-        if not self._caching or self.find(key) is not None:
+    def _key(self, job: Job, position: int) -> PageKey:
+        return job.keys[position // self._page_rows - 1]
+
+    def _keep(self, job: Job, position: int, slot: int) -> None:
+        if not self._caching or self.find(key := self._key(job, position)) is not None:
             self._free.append(slot)
             return
-        self._kept[key] = slot
-        self._kept.move_to_end(key, last=is_wanted)
+        self._kept[key] = _Kept(slot, position, job.keeps.get(position, False))
+        self._thin_out(job, position)
         if self.disk is not None:
             self.disk.offer(key, slot)
             self.disk.pages_were_released()
+
+    def _thin_out(self, job: Job, tip: int) -> None:
+        """Renews the sequence's two newest states, its forks, and a few more that lie ever further apart.
+
+        The rest go first, so that a busy conversation reuses its own slots and doesn't evict the others'.
+        """
+        own = [
+            kept for key, kept in self._kept.items() if kept.position <= tip and self._key(job, kept.position) == key
+        ]
+        own.sort(key=lambda kept: kept.position)
+        covered = set()
+        for kept in own:
+            spacing = max(self._grid_rows, 1 << (tip - kept.position).bit_length() >> 1)
+            stretch = spacing, kept.position // spacing
+            stays = kept.is_fork or kept in own[-2:] or stretch not in covered
+            self._kept.move_to_end(self._key(job, kept.position), last=stays)
+            covered.add(stretch)

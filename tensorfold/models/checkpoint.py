@@ -23,6 +23,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOAT_TYPES = "BF16", "F16", "F32"
 ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "U32": 4}
+VISION_PREFIXES = "model.visual.", "visual.", "vision_tower.", "vision_model."
 BLOCK_BYTES = 1 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -115,7 +116,8 @@ class Checkpoint:
 
     @property
     def dtypes(self) -> list[str]:
-        return sorted({tensor.dtype for tensor in self._tensors.values()})
+        """Of the text model."""
+        return sorted({tensor.dtype for name, tensor in self._tensors.items() if not name.startswith(VISION_PREFIXES)})
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self._tensors:

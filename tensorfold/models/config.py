@@ -17,7 +17,6 @@ _COMPUTED_VALUES: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "rope_interleaved": (False,),
     "attention_chunk_size": (),
-    "compression_config": (),
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
     "attn_output_gate": (True,),
@@ -92,7 +91,7 @@ def _refuse_what_we_do_not_compute(name: str, raw: dict[str, Any]) -> None:
                 f"config.json asks for {key} = {str(raw[key])[:80]}, which TensorFold does not compute. "
                 "Choose a checkpoint without it."
             )
-    for key in ("quantization_config", "quantization"):
+    for key in ("quantization_config", "compression_config", "quantization"):
         if isinstance(raw.get(key), dict):
             refuse_other_formats(raw[key], key)
 

@@ -17,7 +17,16 @@ from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import FLOAT_TYPES, Checkpoint, TensorRows
 
 # Activations and the cache aren't quantized as the publisher's engine would, so their scales go unused.
-UNUSED_SUFFIXES = ".input_scale", ".input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".k_bias", ".v_bias"
+UNUSED_SUFFIXES = (
+    ".input_scale",
+    ".input_global_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".k_bias",
+    ".v_bias",
+)
 FP8_BLOCK, MXFP8_GROUP, NVFP4_GROUP = 128, 32, 16
 
 _READ_VALUES: dict[str, tuple[Any, ...]] = {  # wherever these keys are in a quantization config
@@ -31,12 +40,18 @@ _READ_VALUES: dict[str, tuple[Any, ...]] = {  # wherever these keys are in a qua
         "modelopt_mixed",
     ),
     "quant_algo": ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "mixed_precision"),
-    "format": ("nvfp4-pack-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision"),
+    "format": (
+        "nvfp4-pack-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "mxfp8-quantized",
+        "mixed-precision",
+        "dense",
+    ),
     "fmt": ("e4m3",),
     "weight_block_size": ([FP8_BLOCK, FP8_BLOCK], [1, MXFP8_GROUP]),
     "block_structure": ([FP8_BLOCK, FP8_BLOCK],),
-    "group_size": (16, 32, 64, 128),
-    "sparsity_config": ({},),
+    "group_size": (-1, 16, 32, 64, 128),
     "transform_config": ({},),
     "mode": ("affine",),
     "bits": (4, 8),

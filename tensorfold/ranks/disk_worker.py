@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_UNWRITTEN_BYTES = 512 << 20  # saves past this are dropped
 DISK_TIMEOUT_S = 2  # without progress
+SLOWEST_BYTES_PER_S = 50e6  # which adds to that, for a state
 RESTORE_WAIT_S = 0.02  # streams wait this long for reads, which then go on while they decode
 
 
@@ -28,6 +29,7 @@ class DiskWorker:
         head_bytes = sum(cache.head_bytes for cache in caches)
         self._files = PageFiles(cache_dir, heads, head_bytes, caches[0].kind)
         self._max_unwritten_pages = 1 + MAX_UNWRITTEN_BYTES // max(1, len(heads) * head_bytes)
+        self._timeout_s = DISK_TIMEOUT_S + len(heads) * head_bytes / SLOWEST_BYTES_PER_S
         self._unwritten: dict[str, list[bytes]] = {}
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
         self._writes_fail = False
@@ -54,7 +56,7 @@ class DiskWorker:
         self._save(work.saves[: max(0, self._max_unwritten_pages - len(self._unwritten))])
         restored = self._restore(work.restores) if work.restores else Restored(0)
         if work.then_wait:
-            wait([self._writer.submit(lambda: None)], DISK_TIMEOUT_S)
+            wait([self._writer.submit(lambda: None)], self._timeout_s)
         return restored
 
     def _save(self, saves: list[tuple[str, int]]) -> None:
@@ -87,13 +89,13 @@ class DiskWorker:
             if not read.done():
                 if self._awaited is None or self._awaited[0] != name:
                     self._awaited = name, time.monotonic()
-                more_may_come = time.monotonic() - self._awaited[1] < DISK_TIMEOUT_S
+                more_may_come = time.monotonic() - self._awaited[1] < self._timeout_s
                 break
             if (heads := read.result()) is None:
                 break
             pages.append(heads)
-        if not more_may_come and len(pages) < len(restores):
-            self._reads, self._awaited = {}, None  # so that a failure isn't remembered
+        if not more_may_come:
+            self._reads, self._awaited = {}, None  # so that neither a failure nor a wait is remembered
         if pages:
             content = np.frombuffer(bytearray().join(head for heads in pages for head in heads), np.uint8)
             edges = np.cumsum([cache.head_bytes for cache in self._caches[:-1]], dtype=int)

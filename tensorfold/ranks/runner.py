@@ -111,7 +111,7 @@ class Runner:
         slot, _, settled = self._batch.states[part.lane]
         if part.opening is not None:
             slot, settled = part.opening.slot, part.position
-            if part.opening.resumed_slot is not None and part.opening.resumed_slot != slot:
+            if part.opening.resumed_slot is not None:
                 self._copy_state(part.opening.resumed_slot, slot)
         self._batch.states[part.lane] = slot, settled, part.settles(self._page_rows)
 

@@ -179,6 +179,7 @@ def main(capability, shared_bytes):
     for kernel in compiled.values():
         ptx = kernel.asm["ptx"]
         facts = {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "cubin_bytes": len(kernel.asm["cubin"])}
+        facts |= {"reads_bytes": "ptr<i8>" in kernel.asm["ttir"], "wide_mma": "wgmma" in ptx}
         print(json.dumps(facts | {"tensor_cores": "mma" in ptx, "bf16": "bf16" in ptx, "atomics": "atom." in ptx}))
 
 

@@ -35,3 +35,5 @@ def test_every_kernel_variant_compiles_within_each_chips_shared_memory():
         assert {"_product", "_attend"} <= {
             kernel["name"] for kernel in kernels if kernel["bf16"] and kernel["tensor_cores"]
         }
+        follow_the_rows = [each for each in kernels if each["name"] in ("_product", "_attend") and each["tensor_cores"]]
+        assert {each["wide_mma"] for each in follow_the_rows if each["reads_bytes"]} == {capability == 90}

@@ -14,17 +14,31 @@ using namespace tensorfold;
 
 namespace {
 
+// One lane, over pages in reverse.
+struct Lane {
+    explicit Lane(int rows) : lanes(rows), positions(rows), page_table(ceil_div(rows, kPageRows)) {
+        std::iota(positions.begin(), positions.end(), 0);
+        std::iota(page_table.rbegin(), page_table.rend(), 0);
+    }
+    RowPlaces places() const { return {lanes.data(), positions.data(), page_table.data(), 0}; }
+
+    std::vector<int32_t> lanes, positions, page_table;
+};
+
 class Trial {
    public:
     explicit Trial(const char* path) : cpu_(path, 2) {}
 
-    void products(WeightType type, const std::string& name) {
+    void products(Packing packing, const std::string& name) {
         constexpr int kOutputs = 150, kInputs = 67;
-        std::vector<std::byte> stored(kOutputs * kInputs * element_bytes(type));
-        for (std::byte& byte : stored) byte = static_cast<std::byte>(random_() & 0xbf);  // finite, below 2
-        std::vector<std::byte> panels(ceil_div(kOutputs, kPanelWidth) * panel_bytes(type, kInputs));
-        const Matrix weights{panels.data(), type, kOutputs, kInputs, rows(1, kOutputs).data};
-        pack(stored.data(), 0, kOutputs, weights);
+        std::vector<std::byte> codes(kOutputs * kInputs * 4), scales(codes.size());
+        for (std::byte& byte : codes)
+            byte = static_cast<std::byte>(random_() & (packing.group ? 0xff : 0xbf));  // finite
+        for (std::byte& byte : scales) byte = static_cast<std::byte>(0x38 + random_() % 4);
+        std::vector<std::byte> panels(matrix_bytes(packing, kOutputs, kInputs));
+        const Matrix weights{panels.data(), packing, kOutputs, kInputs,
+                             packing.group ? nullptr : rows(1, kOutputs).data};
+        pack(codes.data(), scales.data(), 0.7f, 0, kOutputs, weights);
         for (int count : {1, 2, 3, 4, 5, 6, 7, 12, 29}) {
             const Rows out = rows(count, kOutputs);
             linear(cpu_, count, rows(count, kInputs), weights, out);
@@ -44,22 +58,51 @@ class Trial {
         report("rms_norm", 5, normed);
         norm_heads(cpu_, 5, normed, 2, 10, 20, rows(1, 20).data, 1e-6f);
         report("norm_heads", 5, normed);
-        silu_gate(cpu_, 5, x, gated);
-        report("silu_gate", 5, gated);
+        for (bool with_silu : {false, true}) {
+            gate(cpu_, 5, x, {normed.data, 101, normed.stride}, with_silu, 50, gated);
+            report("gate_" + std::to_string(with_silu), 5, gated);
+            const Rows routes = rows(5, 9);
+            route(cpu_, 5, rows(5, 25, 3), {24, 4, with_silu, true, 1.5f, 3, 2}, rows(1, 24).data, routes);
+            report("route_" + std::to_string(with_silu), 5, routes);
+        }
+        const Rows weights = rows(5, 24), mixed = rows(5, 4 * 21);
+        stream_weights(cpu_, 5, rows(5, 48), {4, 20, 1e-6f}, rows(1, 27).data, weights);
+        mix(cpu_, 5, rows(5, 4 * 21, 2), 4, rows(5, 21), Rows{weights.data + 4, 20, weights.stride}, mixed);
+        report("mix", 5, mixed);
     }
 
-    void attention_over(int head_dim, float scale) {
+    void attention_over(int head_dim, float scale, Number type) {
         constexpr int kRows = 290;
-        std::vector<int32_t> lanes(kRows), positions(kRows), page_table(ceil_div(kRows, kPageRows));
-        std::iota(positions.begin(), positions.end(), 0);
-        std::iota(page_table.rbegin(), page_table.rend(), 0);
-        std::vector<uint16_t> pages(page_table.size() * 2 * head_page_elements(head_dim));
+        const Lane lane(kRows);
+        std::vector<std::byte> pages(lane.page_table.size() * 2 * head_page_elements(head_dim) * 2);
         const Rows angles = rows(kRows, head_dim), out = rows(kRows, 4 * head_dim);
-        rope_angles(cpu_, kRows, positions.data(), rows(1, head_dim).data, 1.1f, angles);
+        rope_angles(cpu_, kRows, lane.positions.data(), rows(1, head_dim).data, 1.1f, angles);
         report("rope_angles_" + std::to_string(head_dim), kRows, angles);
         attention(cpu_, kRows, rows(kRows, 8 * head_dim, scale), angles, {4, 3, 1, head_dim == 64 ? 25 : kRows},
-                  {lanes.data(), positions.data(), page_table.data(), 0}, {pages.data(), 2, head_dim}, out);
+                  head_dim, lane.places(), {pages.data(), type, 2, head_page_elements(head_dim)}, out);
         report("attention_" + std::to_string(head_dim), kRows, out);
+    }
+
+    void recurrence(DeltaShape shape) {
+        const Lane lane(40);
+        const LaneState state{0, 0, 32};
+        const int width = 2 * shape.key_dim + shape.value_dim + 1 + shape.decays;
+        const Rows out = rows(40, shape.value_dim);
+        delta_rule(cpu_, 40, rows(40, width, 5), {1, 1, 0, 1}, shape, rows(1, 5 * width).data, lane.places(), &state,
+                   rows(1, slot_head_floats(shape)).data, out);
+        report("delta_rule_" + std::to_string(shape.decays), 40, out);
+    }
+
+    void latents() {
+        const Lane lane(90);
+        const Sparsity sparsity{4, 5, true};
+        const Rows pools = rows(90, 5), out = rows(90, 3 * 36);
+        std::vector<std::byte> keys(6 * 4 * 32 * 2), latents(6 * 16 * 48);
+        select_pools(cpu_, 90, rows(90, 2 * 20 + 18), rows(90, 18 * 20), sparsity, {4, 20, rows(1, 6 * 20).data},
+                     lane.places(), rows(kRingRows, 2 * 20).data, {keys.data(), Number::f16, 1, 4 * 32}, pools);
+        latent_attention(cpu_, 90, rows(90, 3 * 36, 2), rows(90, 36), pools, sparsity, 0.3f, lane.places(),
+                         {latents.data(), Number::e4m3, 1, 16 * 48}, out);
+        report("latent_attention", 90, out);
     }
 
     void sampling() {
@@ -117,13 +160,22 @@ class Trial {
 int main() {
     for (const VectorPath* path : supported_paths()) {
         Trial trial(path->name);
-        trial.products(WeightType::bf16, "bf16");
-        trial.products(WeightType::f16, "f16");
-        trial.products(WeightType::f32, "f32");
+        trial.products({Number::bf16}, "bf16");
+        trial.products({Number::f16}, "f16");
+        trial.products({Number::f32}, "f32");
+        trial.products({Number::e2m1, 16, Number::e4m3}, "nvfp4");
+        trial.products({Number::e4m3, 32, Number::e8m0}, "mxfp8");
+        trial.products({Number::i8, 64, Number::f16}, "i8");
+        trial.products({Number::u8, 32, Number::f32}, "u8");
+        trial.products({Number::u4, 32, Number::bf16}, "u4");
         trial.rowwise();
-        trial.attention_over(64, 4);
-        trial.attention_over(20, 1e-4f);  // float16's subnormals
-        trial.attention_over(128, 1e5f);  // past its range
+        trial.attention_over(64, 4, Number::f16);
+        trial.attention_over(20, 1e-4f, Number::f16);  // float16's subnormals
+        trial.attention_over(128, 1e5f, Number::f16);  // past its range
+        trial.attention_over(32, 1, Number::e4m3);
+        trial.recurrence({18, 21, 4, 1, 0});
+        trial.recurrence({32, 32, 4, 32, -5});
+        trial.latents();
         trial.sampling();
     }
 }

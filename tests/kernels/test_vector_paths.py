@@ -42,7 +42,7 @@ def test_scalar_avx_and_neon_agree(tmp_path):
         assert set(runs[2]) == {"scalar"}
 
     expected = runs[0]["scalar"]
-    assert len(set(expected.values())) == len(expected) == 41
+    assert len(set(expected.values())) == len(expected) == 100
     for run in runs:
         for path, hashes in run.items():
             assert hashes == expected, path

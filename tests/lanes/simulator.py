@@ -243,7 +243,9 @@ class Simulation:
         if slots := self.capacity.state_slots:
             found = [(name, 1, True) for name in self.state_disk]
             index = self.disk_pages and DiskIndex("", self.disk_pages, 1, found, of_states=True)
-            states = StatePool(slots, self.capacity.page_rows, caching=self.pool.caching, disk=index)
+            states = StatePool(
+                slots, self.capacity.page_rows, caching=self.pool.caching, disk=index, grid_rows=rng.choice([8, 4096])
+            )
         self.scheduler = make_scheduler(
             self.capacity, self.pool, self.ranks, rng.choice([0.3, 0.8, 1]), sources, states
         )
@@ -327,7 +329,11 @@ class Simulation:
         assert len(self.lanes.running) == 1 or not any(job.is_suspect for job in self.lanes.running)
         assert not any(job.pages for job in self.lanes.waiting)
         if states := self.lanes.states:
-            slots = [*states._free, *states._kept.values(), *(job.state_slot for job in self.lanes.running)]
+            slots = [
+                *states._free,
+                *(kept.slot for kept in states._kept.values()),
+                *(job.state_slot for job in self.lanes.running),
+            ]
             assert sorted(slots) == list(range(self.capacity.state_slots)), "slots are not conserved"
         assert all(job.overtaken <= 8 for job in self.lanes.waiting), "a request was overtaken for too long"
         for job in self.lanes.running:

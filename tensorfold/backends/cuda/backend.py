@@ -47,8 +47,7 @@ class GpuRows(LentRows[torch.Tensor]):
 class CudaBackend:
     """Operations hold tensors and never GpuRows, which would keep their buffers from being reused."""
 
-    _recording: Recording  # these four exist while a pass is being recorded
-    _spares: defaultdict[tuple[int, torch.dtype], list[torch.Tensor]]
+    _recording: Recording  # these three exist while a pass is being recorded
     _shared: dict[Hashable, Any]  # between its layers
     _unadded: tuple[GpuRows, GpuRows] | None  # a sum held back, for a norm that follows to take on
 
@@ -62,6 +61,8 @@ class CudaBackend:
             raise StartError("Triton's interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET.")
         self._gather_for = functools.cache(lambda segments: Gather(gpu, wire, *segments))
         self._sampling = GpuSampling(gpu, wire)
+        # By rows, stride and type. Passes run one at a time, so they share these.
+        self._spares: defaultdict[tuple[int, int, torch.dtype], list[torch.Tensor]] = defaultdict(list)
         self._pending_picks: list[PendingPicks] = []
         self._milestones: deque[torch.cuda.Event] = deque()
 
@@ -105,18 +106,18 @@ class CudaBackend:
     def record(self, forward: Callable[[], GpuRows], max_rows: int) -> Pass:
         graphs = self._gpu.is_real and self._wire.fits_in_graphs
         recording = self._recording = Recording(self._gpu, max_rows, self._note_launches, graphs=graphs)
-        self._spares, self._shared, self._unadded = defaultdict(list), {}, None
+        self._shared, self._unadded = {}, None
         try:
             output = forward()
             self._settle_sum()
             return Pass(recording.run, output)
         finally:
-            del self._recording, self._spares, self._shared, self._unadded
+            del self._recording, self._shared, self._unadded
 
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> GpuRows:
         self._settle_sum()  # every other operation starts here, and may read the sum
         stride, dtype = width + -width % ROW_ALIGNMENT, dtype or self._memory.dtype
-        spares = self._spares[stride, dtype]
+        spares = self._spares[self._recording.max_rows, stride, dtype]
         buffer = spares.pop() if spares else self._memory.empty((self._recording.max_rows, stride), dtype)
         return GpuRows(buffer, width, spares)
 
@@ -160,7 +161,7 @@ class CudaBackend:
     def linear(self, x: GpuRows, weights: list[GpuMatrix], dtype: torch.dtype | None = None) -> GpuRows:
         out = self.new_rows(sum(part.outputs for part in weights), dtype)
         for part, place in zip(weights, out.split(part.outputs for part in weights), strict=True):
-            self._append(product.product, x.values, part, place.values, self._gpu.shared_bytes)
+            self._append(product.product, x.values, part, place.values, self._gpu.has_wide_mma)
         return out
 
     def logits(self, x: GpuRows, weights: list[GpuMatrix]) -> GpuRows:
@@ -173,7 +174,7 @@ class CudaBackend:
             (chosen.width if chosen else bank.matrices) * bank.outputs, torch.float32 if float32 else None
         )
         uses = self._uses_of(chosen, bank.matrices) if chosen else None
-        self._append(product.product, x.values, bank, out.values, self._gpu.shared_bytes, uses)
+        self._append(product.product, x.values, bank, out.values, self._gpu.has_wide_mma, uses)
         return out
 
     def add_into(self, residual: GpuRows, addend: GpuRows) -> None:
@@ -234,8 +235,11 @@ class CudaBackend:
         batch: Batch,
     ) -> GpuRows:
         geometry, places = attention.Geometry(heads, head_dim), self._places(batch)
+        if fp8 and self._gpu.has_wide_mma:
+            geometry = geometry._replace(split_queries=product.LEAST_WIDE_MMA_ROWS)
         tiles = self._once(
-            (AttentionTiles, heads.per_kv_head, head_dim), lambda: AttentionTiles(self._recording, places, geometry)
+            (AttentionTiles, heads.per_kv_head, *geometry[1:]),
+            lambda: AttentionTiles(self._recording, places, geometry),
         )
         scratch = self._scratch(tiles.scratch_rows, attention.scratch_width(geometry))
         rotated, out = (

@@ -59,6 +59,11 @@ class Gpu:
     def is_real(self) -> bool:
         return bool(self.place.type == "cuda")
 
+    @property
+    def has_wide_mma(self) -> bool:
+        """Hopper and the data centre's Blackwell, which multiply tiles of 64 rows or more with another instruction."""
+        return self.shared_bytes >= 200 << 10  # GB10 and Ada have 99 KiB, and Ampere 163
+
     def describe(self) -> Device:
         # CUDA's own figure counts a unified host's page cache as used.
         in_host_memory = self.unified or not self.is_real

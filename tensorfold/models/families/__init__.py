@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tensorfold.errors import StartError
 from tensorfold.models import formats
-from tensorfold.models.checkpoint import Checkpoint
+from tensorfold.models.checkpoint import VISION_PREFIXES, Checkpoint
 from tensorfold.models.decoder import Decoder, DraftHeadNames
 from tensorfold.models.families import glm4_moe, glm5_next, llama, qwen3_5
 from tensorfold.models.shard import Shard, root_of
@@ -22,7 +22,6 @@ FAMILIES = {  # by config.json's model_type, less any "_text"
     "glm5_next": glm5_next.GLM5_NEXT,
 }
 
-_VISION_PREFIXES = "model.visual.", "visual.", "vision_tower.", "vision_model."
 _RECOMPUTED_SUFFIX = "rotary_emb.inv_freq"  # saved by older tools, and ignored by transformers too
 
 
@@ -30,7 +29,7 @@ def load_model(shard: Shard) -> Decoder:
     family, head = FAMILIES[shard.spec.family], _draft_head_names(shard.spec, shard.checkpoint)
     shard.norm_offset = family.norm_offset(shard)
     model = Decoder(shard, family.block, head)
-    skipped = (*_VISION_PREFIXES, *([f"{head.prefix}."] if head else []))
+    skipped = (*VISION_PREFIXES, *([f"{head.prefix}."] if head else []))
     if unused := [
         name
         for name in shard.checkpoint.unused_names

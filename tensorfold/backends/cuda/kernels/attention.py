@@ -33,13 +33,14 @@ class Geometry(NamedTuple):
 
     heads: QueryHeads
     head_dim: int
+    split_queries: int = 16  # in a tile
 
     @property
     def dims(self) -> int:
         return max(16, int(triton.next_power_of_2(self.head_dim)))
 
     def tile_queries(self, *, split: bool) -> int:
-        queries = 16 if split else 128 if self.dims <= 128 else 64
+        queries = self.split_queries if split else 128 if self.dims <= 128 else 64
         return max(queries, int(triton.next_power_of_2(self.heads.per_kv_head)))
 
     def tile_rows(self, *, split: bool) -> int:

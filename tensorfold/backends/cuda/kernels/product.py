@@ -14,7 +14,8 @@ import triton.language as tl
 from tensorfold.backends.cuda.kernels.launch import launch
 from tensorfold.backends.cuda.kernels.numbers import GpuMatrix, weight_tile
 
-LARGE_SHARED_BYTES = 200 << 10  # Hopper has more than this for a block; GB10 and Ada have 99 KiB
+# Bytes reach the narrow instruction in another order than they reach the wide one, so they never get both.
+LEAST_WIDE_MMA_ROWS = 64
 
 
 class Tile(NamedTuple):
@@ -25,14 +26,14 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(rows: int, dtype: torch.dtype, shared_bytes: int) -> Tile:
+def tile_for(rows: int, dtype: torch.dtype, wide_mma: bool, *, packed: bool) -> Tile:
     if dtype == torch.float32:  # no tensor core keeps all of its bits
         return Tile(32, 64, 32, warps=4, stages=2)
-    if rows <= 16:
+    if rows <= 16 and not (packed and wide_mma):
         return Tile(16, 32, 128, warps=4, stages=5)
     if rows <= 128:
-        return Tile(64, 32, 128, warps=4, stages=4)
-    if rows <= 512 or shared_bytes < LARGE_SHARED_BYTES:
+        return Tile(LEAST_WIDE_MMA_ROWS, 32, 128, warps=4, stages=4)
+    if rows <= 512 or not wide_mma:
         return Tile(128, 128, 64, warps=8, stages=3)
     return Tile(128, 256, 64, warps=8, stages=3)
 
@@ -149,15 +150,15 @@ def _product(
 
 
 def product(
-    rows: int, x: torch.Tensor, bank: GpuMatrix, out: torch.Tensor, shared_bytes: int, uses: Uses | None = None
+    rows: int, x: torch.Tensor, bank: GpuMatrix, out: torch.Tensor, wide_mma: bool, uses: Uses | None = None
 ) -> None:
     """With each matrix of the bank, or with those in `uses`."""
     if uses is None:
-        tile = tile_for(rows, x.dtype, shared_bytes)
+        tile = tile_for(rows, x.dtype, wide_mma, packed=bank.scales is not None)
         row_tiles, lists = triton.cdiv(rows, tile.rows), (None, None)
     else:
-        count = rows * uses.choices
-        tile = tile_for(min(rows, 2 * count // bank.matrices), x.dtype, shared_bytes)  # for one of twice the mean
+        count = rows * uses.choices  # a tile is chosen for a popular matrix
+        tile = tile_for(min(rows, 4 * count // bank.matrices), x.dtype, wide_mma, packed=bank.scales is not None)
         row_tiles, lists = min(count, count // tile.rows + bank.matrices), uses[:2]
     launch(
         _product,
