@@ -1,10 +1,22 @@
+import os
+
 import pytest
 
-from tests.support.checkpoints import save_model
+LONGEST_FIRST = "hosts", "ray", "roce", "install", "arm"  # so that no worker is left with one at the end
 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_configure(config):
+    """Triton decides whether to interpret when it is first imported, which other libraries may do at any time."""
+    if "triton" in config.option.markexpr.partition("not")[0]:
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*(bool(item.get_closest_marker(name)) for name in LONGEST_FIRST), True].index(True))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,4 +40,6 @@ def private_digest_notes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import save_model  # after pytest_configure
+
     return save_model(tmp_path_factory.mktemp("tiny"))

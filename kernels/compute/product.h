@@ -106,14 +106,16 @@ __attribute__((noinline)) void product_tile(Rows x, const Matrix& weights, int f
 
 template <class Weight>
 void product_of(Rows x, int rows, const Matrix& weights, int first_panel, int end_panel, Rows out) {
-    const int row_tiles = ceil_div(rows, Register::kTileRows);
+    // Taller tiles for each of the packed types would double the time of the build.
+    constexpr int kMostRows = least(Register::kTileRows, Weight::kHasScales ? 6 : Register::kTileRows);
+    const int row_tiles = ceil_div(rows, kMostRows);
     const int strip_panels = tile_panels(ceil_div(rows, row_tiles));
     const ptrdiff_t panel_stride = panel_bytes(weights.packing, weights.inputs);
     // A strip of panels stays in cache while every row passes over it, and the tiles share the
     // fetching of the next strip between them.
     for (int strip = first_panel; strip < end_panel; strip += strip_panels) {
         Lookahead ahead{row_tiles > 1 ? strip_panels * panel_stride : kStreamingLookaheadBytes, row_tiles};
-        down_rows(rows, [&](auto height, int row) {
+        down_rows<kMostRows>(rows, [&](auto height, int row) {
             constexpr int R = decltype(height)::value;
             const Rows x_tile{x.data + row * x.stride, x.width, x.stride};
             const Rows out_tile{out.data + row * out.stride, out.width, out.stride};

@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import math
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorfold.backends.stored import BITS, Block, Packing
 from tests.support.ranks import exchanges
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+INTERPRETED = os.environ.get("INTERPRETED_DTYPES", "F16").split()  # F32 works too, and takes as long again
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type
 
@@ -130,7 +132,7 @@ class Cuda(Target):
 CPU_TARGETS = [pytest.param(Cpu(path), id=path) for path in _kernels.supported_paths()]
 GPU_TARGETS = [pytest.param(Cuda(dtype, False), id=f"GPU {dtype}", marks=pytest.mark.gpu) for dtype in TORCH_DTYPES]
 CUDA_TARGETS = [
-    *(pytest.param(Cuda(dtype, True), id=f"interpreted {dtype}", marks=pytest.mark.triton) for dtype in ("F16", "F32")),
+    *(pytest.param(Cuda(dtype, True), id=f"interpreted {dtype}", marks=pytest.mark.triton) for dtype in INTERPRETED),
     *GPU_TARGETS,
 ]
 
