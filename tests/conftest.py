@@ -2,11 +2,12 @@ import os
 
 import pytest
 
-LONGEST_FIRST = "hosts", "ray", "roce", "install", "arm"  # so that no worker is left with one at the end
+LONGEST_FIRST = "hosts", "ray", "roce", "install", "arm", "cuda"  # so that no worker is left with one at the end
 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--thorough", action="store_true", help="also run the slow variants that CI has no time for")
 
 
 def pytest_configure(config):
@@ -15,8 +16,11 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [*(bool(item.get_closest_marker(name)) for name in LONGEST_FIRST), True].index(True))
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    items.sort(key=lambda item: [*(name in item.keywords for name in LONGEST_FIRST), True].index(True))
 
 
 @pytest.hookimpl(wrapper=True)

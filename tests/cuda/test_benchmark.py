@@ -7,6 +7,7 @@ from tests.support.checkpoints import ROOT
 
 
 @pytest.mark.triton
+@pytest.mark.thorough
 def test_the_gpu_benchmark_runs_to_its_end(interpreter):
     command = [sys.executable, ROOT / "scripts/bench_gpu.py", "--toy"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -87,7 +87,8 @@ def test_prompts_and_replies_agree_with_transformers(setup, baseline):
     "settings",
     [
         {"tp": 2, "transport": "gloo", "chunk": 7},
-        {"shares": [9, 1, 4], "chunk": 200, "chunk_solo": 0},  # over NCCL, where there are enough GPUs
+        # Over NCCL, where there are enough GPUs.
+        pytest.param({"shares": [9, 1, 4], "chunk": 200, "chunk_solo": 0}, marks=pytest.mark.thorough),
     ],
     ids=["two ranks over torch.distributed", "three uneven ranks"],
 )

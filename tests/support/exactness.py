@@ -2,7 +2,9 @@ import pytest
 
 from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
 
-real_models = pytest.mark.parametrize("model", [SMALL_MODEL, LARGER_MODEL], ids=["135M", "360M"])
+real_models = pytest.mark.parametrize(
+    "model", [SMALL_MODEL, pytest.param(LARGER_MODEL, marks=pytest.mark.thorough)], ids=["135M", "360M"]
+)
 
 # Whether drafting pays depends on the machine and its load. With these, it always happens.
 ALWAYS_DRAFT = {"MARGIN": 0, "OPENING_BALANCE_ROUNDS": 1e9, "MAX_BALANCE_ROUNDS": 1e9}
