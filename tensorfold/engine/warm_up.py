@@ -36,9 +36,7 @@ def time_steps(
     def fastest_s(rows: int, drawn_rows: int) -> float:
         timings_s: list[float] = []
         while len(timings_s) < REPEATS and sum(timings_s) < PATIENCE_S:
-            started_s = time.monotonic()
-            _run(group, model, capacity, rows, drawn_rows, Sampling())
-            timings_s.append(time.monotonic() - started_s)
+            timings_s.append(_run(group, model, capacity, rows, drawn_rows, Sampling()))
         return min(timings_s)
 
     announce("prompt steps")
@@ -57,22 +55,24 @@ def time_steps(
 
 
 def time_draft_head(group: RankGroup, capacity: Capacity, announce: Callable[[str], None]) -> StepCosts:
-    def step_s(model: int, parts: list[Part]) -> float:
-        started_s = time.monotonic()
-        group.start_step(model, parts)
-        group.finish_step(START_SILENCE_S)
-        return time.monotonic() - started_s
-
     def fastest_s(lanes: range) -> float:
-        step_s(TARGET, [Part(lane, 0, [0], [0], Opening(Sampling(), slot=lane), drawn_rows=1) for lane in lanes])
+        _step_s(
+            group, TARGET, [Part(lane, 0, [0], [0], Opening(Sampling(), slot=lane), drawn_rows=1) for lane in lanes]
+        )
         drafts = ([Part(lane, position, [0], drawn_rows=1) for lane in lanes] for position in range(1, 2 + REPEATS))
-        return min([step_s(DRAFT_HEAD, parts) for parts in drafts][1:])  # the first runs no layer
+        return min([_step_s(group, DRAFT_HEAD, parts) for parts in drafts][1:])  # the first runs no layer
 
     announce("Warming up the draft head")
     return StepCosts({lanes: fastest_s(range(lanes)) for lanes in {1, capacity.lanes}})
 
 
-def _run(group: RankGroup, model: int, capacity: Capacity, rows: int, drawn_rows: int, sampling: Sampling) -> None:
+def _run(group: RankGroup, model: int, capacity: Capacity, rows: int, drawn_rows: int, sampling: Sampling) -> float:
     pages = list(range(capacity.pages_for(rows)))
-    group.start_step(model, [Part(0, 0, [0] * rows, pages, Opening(sampling), drawn_rows=drawn_rows)])
+    return _step_s(group, model, [Part(0, 0, [0] * rows, pages, Opening(sampling), drawn_rows=drawn_rows)])
+
+
+def _step_s(group: RankGroup, model: int, parts: list[Part]) -> float:
+    started_s = time.monotonic()
+    group.start_step(model, parts)
     group.finish_step(START_SILENCE_S)
+    return time.monotonic() - started_s

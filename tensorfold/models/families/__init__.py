@@ -1,4 +1,4 @@
-"""The families that we serve. docs/models.md says how to add one."""
+"""The families that we serve. docs/families.md says how to add one."""
 
 from msgspec.structs import replace
 
