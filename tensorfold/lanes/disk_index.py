@@ -66,8 +66,8 @@ class DiskIndex:
         self._saves_are_urgent = bool(self._saves)
 
     def forget(self, key: PageKey) -> None:
-        if (name := self.name_of(key)) in self._sizes:
-            self._delete(name)
+        """Its files stay, to be replaced: in a shared folder, one rank's late deletion would undo another's save."""
+        self._readable.discard(self.name_of(key))
 
     def take_work(self, restores: Iterable[tuple[PageKey, int]] = (), *, then_wait: bool = False) -> DiskWork:
         named = [(self.name_of(key), page) for key, page in restores]

@@ -8,6 +8,7 @@ import pytest
 from tensorfold.lanes.disk_index import DiskIndex
 from tensorfold.lanes.drafts.depth import Odds
 from tensorfold.lanes.pages import PagePool
+from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 from tests.lanes.simulator import VOCABULARY, FakeRanks, make_job, make_scheduler
 
@@ -59,6 +60,17 @@ def test_a_cached_turn_goes_alone_ahead_of_a_shorter_cold_prompt():
     rig.run(2)
     assert turn.cached_tokens == 408  # the reply's pages too
     assert rig.steps[-3:] == [{cold: 32}, {turn: 6}, {cold: 32}]
+
+
+def test_a_page_that_failed_to_restore_is_saved_again_with_no_deletion_to_race_with():
+    index, key = DiskIndex("", 1000, 1), PageKeys(4, [1, 2, 3, 4])[0]
+    index.offer(key, 7)
+    index.take_work()
+    index.forget(key)
+    assert key not in index
+    index.offer(key, 8)
+    work = index.take_work()
+    assert (work.deletions, work.saves) == ([], [(index.name_of(key), 8)])
 
 
 @pytest.mark.parametrize(("fault_rate", "cached_tokens"), [(0, 396), (1, 0)])
