@@ -89,7 +89,7 @@ class GenerationResponse(Response):
                 pass
             response: Response = JsonResponse(await asyncio.to_thread(self._reply.whole))
         except TensorFoldError as error:
-            response = error_response(error)
+            response = error_response(error, scope["path"])
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:

@@ -67,7 +67,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str) -> Response:
     status, body = describe_error(error)
     headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
     return JsonResponse(body, status, headers)

@@ -13,6 +13,7 @@ Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopK = Annotated[int, Meta(ge=-1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 
@@ -37,6 +38,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_prompt: bool | None = None
     priority: Literal["foreground", "background"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: TokenCount | None = None
 
     def over(self, defaults: "Options") -> "Options":
         """These options, with `defaults` wherever they are silent."""

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from tensorfold.engine.checking import checked
-from tensorfold.engine.options import Options, Share, Temperature, TopK
+from tensorfold.engine.options import Effort, Options, Share, Temperature, TokenCount, TopK
 from tensorfold.errors import RequestError, SettingsError
 from tensorfold.ranks.launchers.host_list import Host, read_host, split_hosts
 
@@ -33,6 +33,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: TopK | None = None
+    thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: TokenCount | None = None
 
     tp: Annotated[int, Meta(ge=1, le=64)] | None = None
     shares: Annotated[tuple[Annotated[float, Meta(gt=0, le=1e9)], ...], Meta(min_length=1, max_length=64)] | None = None
@@ -117,4 +120,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def request_defaults(self) -> Options:
-        return Options(max_tokens=self.max_tokens, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+        return Options(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            enable_thinking=self.thinking,
+            reasoning_effort=self.reasoning_effort,
+            thinking_budget=self.thinking_budget,
+        )
