@@ -76,16 +76,18 @@ void bind_sampling(nb::module_& module) {
              "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "presence_penalty"_a, "frequency_penalty"_a,
              "repetition_penalty"_a, "logit_bias"_a, "seed"_a, "choice"_a, "logprobs"_a.none(), "prompt_length"_a);
 
-    using DrawArguments = std::tuple<const SamplingRule*, Indices, std::optional<int>>;
+    using DrawArguments = std::tuple<const SamplingRule*, Indices, std::optional<int>, nb::bytes>;
     module.def("sample", [](Cpu& cpu, Exchange& exchange, const std::vector<DrawArguments>& arguments,
                             const Bounds& bounds, int known_tokens, const OwnedRows& logits, const OwnedRows& whole) {
         require_split(exchange, bounds, logits.width, whole.width);
         require(arguments.size() <= std::min(logits.capacity, whole.capacity) && known_tokens <= whole.width,
                 "too many rows or tokens");
         std::vector<Draw> draws;
-        for (const auto& [rule, history, given] : arguments) {
+        for (const auto& [rule, history, given, mask] : arguments) {
             require(rule && (!given || (*given >= 0 && *given < whole.width)), "no such token");
-            draws.push_back({rule, {history.data(), history.size()}, given});
+            require(mask.size() == 0 || 8 * mask.size() >= static_cast<size_t>(known_tokens), "a mask is too short");
+            const std::span bits{static_cast<const uint8_t*>(mask.data()), mask.size()};
+            draws.push_back({rule, {history.data(), history.size()}, given, bits});
         }
         nb::gil_scoped_release released;
         std::vector<std::tuple<int, std::optional<float>, std::vector<TokenValue>>> results;

@@ -101,6 +101,10 @@ void adjust(const Draw& draw, Logits logits) {
     for (const auto& [token, bias] : draw.rule->logit_bias) {
         if (float* logit = logits.find(token)) *logit += bias;
     }
+    for (int i = 0; i < logits.count && !draw.mask.empty(); ++i) {
+        const int token = logits.first_token + i;
+        if (!(draw.mask[token / 8] >> token % 8 & 1)) logits.values[i] = kNever;
+    }
 }
 
 // The `count` likeliest tokens, likeliest first.

@@ -32,6 +32,7 @@ struct Draw {
     const SamplingRule* rule;
     std::span<const int32_t> history;  // every token up to the row's own
     std::optional<int> given;          // score this token in place of drawing one
+    std::span<const uint8_t> mask{};   // a bit for each token that may be drawn, the lowest first; empty allows all
 };
 
 struct Pick {

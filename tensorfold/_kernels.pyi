@@ -202,7 +202,7 @@ class SamplingRule:
 def sample(
     cpu: Cpu,
     exchange: Exchange,
-    draws: Sequence[tuple[SamplingRule, _Indices, int | None]],
+    draws: Sequence[tuple[SamplingRule, _Indices, int | None, bytes]],
     bounds: Sequence[int],
     known_tokens: int,
     logits: Rows,

@@ -22,6 +22,19 @@ class RequestError(TensorFoldError, ValueError):
         self.code = code
 
 
+class PromptTooLong(RequestError):
+    """Agents look for OpenAI's words and code to know that they should compact their history."""
+
+    def __init__(self, field: str, tokens: int, window: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {window} tokens. However, your {field} resulted in "
+            f"at least {tokens} tokens, leaving no room for a reply. Please reduce the length of the {field}.",
+            field,
+            code="context_length_exceeded",
+        )
+        self.tokens, self.window = tokens, window
+
+
 class UnavailableError(TensorFoldError):
     """The request was sound, but the engine isn't running or lost a rank."""
 

@@ -1,17 +1,20 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterable
+import itertools
 from typing import Annotated, Any
 
 import msgspec
 
-from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported, token_text
-from tensorfold.engine.chat import Chat, Messages
+from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported_options, token_text
+from tensorfold.api.wire import server_event
+from tensorfold.engine.chat import Chat, Messages, call_in_message
 from tensorfold.engine.checking import checked
-from tensorfold.engine.generation import Delta
+from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import LogprobCount
 from tensorfold.errors import RequestError
+from tensorfold.text.pieces import calls_of, reasoning_of, text_of
+from tensorfold.text.tokenizer import Tokenizer
 
 _HARMLESS_VALUES = {
     "add_generation_prompt": (True,),
@@ -21,14 +24,12 @@ _HARMLESS_VALUES = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "web_search_options": (),
 }
 _ReplyLength = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _ChatRequest(OpenAiRequest, frozen=True, kw_only=True):
+class ChatRequest(OpenAiRequest, frozen=True, kw_only=True):
     messages: Messages
     max_tokens: _ReplyLength | None = None
     max_completion_tokens: _ReplyLength | None = None
@@ -39,9 +40,13 @@ class _ChatRequest(OpenAiRequest, frozen=True, kw_only=True):
 class ChatReply(OpenAiReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening_chunks(self) -> Iterable[dict[str, Any]]:
+    def __init__(self, request: ChatRequest, generation: Generation, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(request, generation, tokenizer, model_name)
+        self._call_numbers = [itertools.count() for _ in generation.choices]
+
+    def opening_events(self) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self.chunk([{"index": choice.index, **opening}]) for choice in self.generation.choices]
+        return b"".join(server_event(self.chunk([{"index": one.index, **opening}])) for one in self.generation.choices)
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = None
@@ -54,9 +59,20 @@ class ChatReply(OpenAiReply):
                 for pick in delta.picks
             ]
             logprobs = {"content": entries, "refusal": None}
+        fields = self._message(delta)
         if self.streamed:
-            return {"delta": {"content": delta.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}, "logprobs": logprobs}
+            return {"delta": fields, "logprobs": logprobs}
+        return {"message": {"role": "assistant", **fields, "refusal": None}, "logprobs": logprobs}
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        text, reasoning = text_of(delta.pieces), reasoning_of(delta.pieces)
+        calls = [call_in_message(call) for call in calls_of(delta.pieces)]
+        if self.streamed:
+            calls = [{"index": next(self._call_numbers[delta.index]), **call} for call in calls]
+        fields: dict[str, Any] = {"content": text or (None if calls or (reasoning and self.streamed) else "")}
+        return (
+            fields | ({"reasoning_content": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})
+        )
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         token_bytes = self.tokenizer.token_bytes(token)
@@ -64,8 +80,8 @@ class ChatReply(OpenAiReply):
 
 
 def prepare_chat(body: dict[str, Any], intake: Intake, model_name: str) -> ChatReply:
-    request = checked(body, _ChatRequest)
-    refuse_unsupported(body, _HARMLESS_VALUES)
+    request = checked(body, ChatRequest)
+    refuse_unsupported_options(body, _HARMLESS_VALUES)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: It needs logprobs to be true.", "top_logprobs")
     generation = intake.prepare(

@@ -4,19 +4,20 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported, token_text
+from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported_options, token_text
 from tensorfold.backends.sampling import Pick
 from tensorfold.engine.checking import checked
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake, Prompt
 from tensorfold.engine.options import LogprobCount
 from tensorfold.errors import RequestError
+from tensorfold.text.pieces import text_of
 from tensorfold.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
 
 
-class _CompletionRequest(OpenAiRequest, frozen=True, kw_only=True):
+class CompletionRequest(OpenAiRequest, frozen=True, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], msgspec.Meta(min_length=1)]
     echo: bool | None = None
     logprobs: LogprobCount | None = None
@@ -35,7 +36,7 @@ class CompletionReply(OpenAiReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, request: _CompletionRequest, generation: Generation, tokenizer: Tokenizer, model_name: str
+        self, request: CompletionRequest, generation: Generation, tokenizer: Tokenizer, model_name: str
     ) -> None:
         super().__init__(request, generation, tokenizer, model_name)
         self._offsets = [0] * len(generation.choices)
@@ -50,7 +51,7 @@ class CompletionReply(OpenAiReply):
                 )
 
     def choice(self, delta: Delta) -> dict[str, Any]:
-        text, picks = delta.text, delta.picks
+        text, picks = text_of(delta.pieces), delta.picks
         if delta.index in self._echoes:
             choice = self.generation.choices[delta.index]
             text = self._echoes.pop(delta.index) + text
@@ -81,8 +82,8 @@ class CompletionReply(OpenAiReply):
 
 
 def prepare_completion(body: dict[str, Any], intake: Intake, model_name: str) -> CompletionReply:
-    request = checked(body, _CompletionRequest)
-    refuse_unsupported(body, {"suffix": ("",), "best_of": (request.n or 1,)})
+    request = checked(body, CompletionRequest)
+    refuse_unsupported_options(body, {"suffix": ("",), "best_of": (request.n or 1,)})
     if request.max_tokens is None and intake.defaults.max_tokens is None:
         request = msgspec.structs.replace(request, max_tokens=DEFAULT_MAX_TOKENS)
     generation = intake.prepare(request.prompts(), request, logprobs=request.logprobs, score_prompt=bool(request.echo))

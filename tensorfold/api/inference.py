@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensorfold.api.chat import prepare_chat
-from tensorfold.api.completions import prepare_completion
+from tensorfold.api.chat import ChatRequest, prepare_chat
+from tensorfold.api.completions import CompletionRequest, prepare_completion
+from tensorfold.api.messages.request import CountRequest, MessageRequest, count_tokens, prepare_message
+from tensorfold.api.openapi import openapi_document
 from tensorfold.api.replying import GenerationResponse, ReplyFormat
-from tensorfold.api.tokens import detokenize, tokenize
+from tensorfold.api.responses.request import ResponseRequest, prepare_response
+from tensorfold.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from tensorfold.api.wire import JsonResponse, parse_object, read_body
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.leader import Leader
@@ -47,21 +52,35 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
     def model_card() -> dict[str, Any]:
         leader = current_leader()
         card = {"id": leader.model_name, "object": "model", "created": leader.started_at, "owned_by": "tensorfold"}
-        return {**card, "max_model_len": leader.serving().plan.context}
+        created_at = datetime.fromtimestamp(leader.started_at, UTC)
+        for_anthropic = {"type": "model", "display_name": leader.model_name, "created_at": created_at}
+        return {**card, **for_anthropic, "max_model_len": leader.serving().plan.context}
 
     async def models(request: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [model_card()]})
+        return JsonResponse({"object": "list", "data": [model_card()], "has_more": False})
 
     async def model(request: Request) -> Response:
         return JsonResponse(model_card())  # whatever the name, as with requests
 
+    posts: dict[str, tuple[type[msgspec.Struct], Endpoint]] = {
+        "/v1/chat/completions": (ChatRequest, generating(prepare_chat)),
+        "/v1/completions": (CompletionRequest, generating(prepare_completion)),
+        "/v1/responses": (ResponseRequest, generating(prepare_response)),
+        "/v1/messages": (MessageRequest, generating(prepare_message)),
+        "/v1/messages/count_tokens": (CountRequest, converting(count_tokens)),
+        "/tokenize": (TokenizeRequest, converting(tokenize)),
+        "/detokenize": (DetokenizeRequest, converting(detokenize)),
+    }
+
+    async def openapi(request: Request) -> Response:
+        bodies = {path: body for path, (body, _) in posts.items()}
+        return JsonResponse(openapi_document(bodies, ["/v1/models", "/health", "/status", "/metrics"]))
+
     return [
-        Route("/v1/chat/completions", generating(prepare_chat), methods=["POST"]),
-        Route("/v1/completions", generating(prepare_completion), methods=["POST"]),
+        *(Route(path, endpoint, methods=["POST"]) for path, (_, endpoint) in posts.items()),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route("/tokenize", converting(tokenize), methods=["POST"]),
-        Route("/detokenize", converting(detokenize), methods=["POST"]),
+        Route("/openapi.json", openapi),
     ]
 
 

@@ -2,24 +2,28 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
 
+from tensorfold.api.errors import Problem, refuse_unsupported, unsupported
+from tensorfold.api.replying import tensorfold_object
+from tensorfold.api.wire import server_event
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.options import Options
-from tensorfold.errors import RequestError
 from tensorfold.text.tokenizer import Tokenizer
 
-_HARMLESS_ON_ANY_ROUTE: dict[str, tuple[Any, ...]] = {
-    "min_tokens": (0,),
-    "response_format": ({"type": "text"},),
-    "stop_token_ids": ([],),
-    **dict.fromkeys(
-        ["grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"], ()
-    ),
-}
+_DONE = b"data: [DONE]\n\n"
+_OTHER_SERVERS_SHAPES = (
+    "grammar",
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "json_schema",
+    "regex",
+)
 
 
 class StreamOptions(msgspec.Struct):
@@ -34,13 +38,11 @@ class OpenAiRequest(Options, frozen=True, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-def refuse_unsupported(body: Mapping[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
-    """Fields that would change the reply, and that we can't honour, are refused and not ignored."""
-    for field, harmless in {**_HARMLESS_ON_ANY_ROUTE, **harmless_values}.items():
-        if body.get(field) is not None and body[field] not in harmless:
-            raise RequestError(
-                f"{field}: This server does not support it. Leave it out.", field, "unsupported_parameter"
-            )
+def refuse_unsupported_options(body: Mapping[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
+    refuse_unsupported(body, {"min_tokens": (0,), "stop_token_ids": ([],), **harmless_values})
+    for field in _OTHER_SERVERS_SHAPES:
+        if body.get(field) is not None:
+            raise unsupported(field, "Use response_format or structured_outputs.")
 
 
 def token_text(token_bytes: bytes) -> str:
@@ -70,31 +72,41 @@ class OpenAiReply(ABC):
         """The fields of a choice, apart from its index and finish reason."""
 
     def whole(self) -> dict[str, Any]:
-        deltas = [Delta(one.index, one.text, one.picks, one.finish_reason) for one in self.generation.choices]
         return {
             **self._header,
             "object": self.whole_object,
-            "choices": [self._choice(one) for one in deltas],
+            "choices": [self._choice(choice.whole) for choice in self.generation.choices],
             **self._totals(),
         }
 
-    def opening_chunks(self) -> Iterable[dict[str, Any]]:
-        return []
+    def opening_events(self) -> bytes:
+        return b""
 
-    def chunks(self, delta: Delta, *, last: bool) -> Iterable[dict[str, Any]]:
+    def events(self, delta: Delta, *, last: bool) -> bytes:
         chunk = self.chunk([self._choice(delta)])
         if not last:
-            return [chunk]
+            return server_event(chunk)
         if self._usage_chunk:
-            return [chunk, self.chunk([]) | self._totals()]
-        return [chunk | {"tensorfold": self._totals()["tensorfold"]}]
+            return server_event(chunk) + server_event(self.chunk([]) | self._totals()) + _DONE
+        return server_event(chunk | {"tensorfold": tensorfold_object(self.generation)}) + _DONE
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def error_events(self, problem: Problem) -> bytes:
+        return server_event(problem.openai_body()) + _DONE
 
     def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         usage = {"usage": None} if self._usage_chunk else {}
         return {**self._header, "object": self.chunk_object, "choices": choices, **usage}
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
-        return {"index": delta.index, **self.choice(delta), "finish_reason": delta.finish_reason}
+        called = delta.finish_reason and self.generation.choices[delta.index].ended_in_calls
+        return {
+            "index": delta.index,
+            **self.choice(delta),
+            "finish_reason": "tool_calls" if called else delta.finish_reason,
+        }
 
     def _totals(self) -> dict[str, Any]:
         generation = self.generation
@@ -104,13 +116,7 @@ class OpenAiReply(ABC):
                 "completion_tokens": generation.completion_tokens,
                 "total_tokens": generation.prompt_tokens + generation.completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+                "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             },
-            "tensorfold": {
-                "token_sha256": generation.token_sha256,
-                "seed": generation.seed,
-                "time_to_first_token": generation.time_to_first_token_s,
-                "tokens_per_second": generation.tokens_per_second,
-                "drafted": generation.drafted,
-                "accepted": generation.accepted,
-            },
+            "tensorfold": tensorfold_object(generation),
         }

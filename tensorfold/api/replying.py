@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+import time
+from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tensorfold.api.wire import JsonResponse, describe_error, error_response
+from tensorfold.api.errors import Problem, describe_error
+from tensorfold.api.wire import JsonResponse, error_response
 from tensorfold.engine.generation import Delta, Event, Generation
 from tensorfold.engine.inbox import Inbox
 from tensorfold.errors import RequestError, TensorFoldError
@@ -29,9 +30,24 @@ class ReplyFormat(Protocol):
 
     def whole(self) -> dict[str, Any]: ...
 
-    def opening_chunks(self) -> Iterable[dict[str, Any]]: ...
+    def opening_events(self) -> bytes: ...
 
-    def chunks(self, delta: Delta, *, last: bool) -> Iterable[dict[str, Any]]: ...
+    def events(self, delta: Delta, *, last: bool) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+    def error_events(self, problem: Problem) -> bytes: ...
+
+
+def tensorfold_object(generation: Generation) -> dict[str, Any]:
+    return {
+        "token_sha256": generation.token_sha256,
+        "seed": generation.seed,
+        "time_to_first_token": generation.time_to_first_token_s,
+        "tokens_per_second": generation.tokens_per_second,
+        "drafted": generation.drafted,
+        "accepted": generation.accepted,
+    }
 
 
 class GenerationResponse(Response):
@@ -97,19 +113,17 @@ class GenerationResponse(Response):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        reply, written_s = self._reply, time.monotonic()
+        await write(reply.opening_events())
         try:
-            await write(_server_events(self._reply.opening_chunks()))
             async for delta, last in self._deltas():
-                await write(
-                    b": keep-alive\n\n" if delta is None else _server_events(self._reply.chunks(delta, last=last))
-                )
+                events = b"" if delta is None else reply.events(delta, last=last)  # none, while a call is held back
+                if events or delta is None or time.monotonic() - written_s > KEEP_ALIVE_S:
+                    await write(events or reply.keep_alive())
+                    written_s = time.monotonic()
         except TensorFoldError as error:
-            await write(_server_events([describe_error(error)[1]]))
-        await write(b"data: [DONE]\n\n", more=False)
-
-
-def _server_events(chunks: Iterable[dict[str, Any]]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+            await write(reply.error_events(describe_error(error)))
+        await write(b"", more=False)
 
 
 async def _disconnection(receive: Receive) -> None:

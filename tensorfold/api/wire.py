@@ -1,4 +1,4 @@
-"""JSON in and out, with errors in OpenAI's shape."""
+"""JSON in and out."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tensorfold.errors import QueueFullError, RequestError, TensorFoldError, UnavailableError
+from tensorfold.api.errors import describe_error
+from tensorfold.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_DEPTH = 128
@@ -50,24 +51,14 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     raise too_deep
 
 
-def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """An HTTP status, and the body that goes with it."""
-    message, field, code = str(error), None, None
-    if isinstance(error, RequestError):
-        status, field, code = 400, error.field, error.code
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-        code = "invalid_api_key" if status == 401 else None
-    elif isinstance(error, UnavailableError):
-        status = 429 if isinstance(error, QueueFullError) else 503
-    else:
-        status = 500
-        message = message if isinstance(error, TensorFoldError) else "The server hit a bug. Its log has the details."
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+def server_event(content: dict[str, Any], *, named: bool = False) -> bytes:
+    """A named one takes its name from its `type`."""
+    name = f"event: {content['type']}\n".encode() if named else b""
+    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(content))
 
 
 def error_response(error: Exception, path: str) -> Response:
-    status, body = describe_error(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
-    return JsonResponse(body, status, headers)
+    problem = describe_error(error)
+    body = problem.anthropic_body() if path.startswith("/v1/messages") else problem.openai_body()
+    headers = {"Retry-After": "1"} if problem.status in (429, 503) else getattr(error, "headers", None)
+    return JsonResponse(body, problem.status, headers)

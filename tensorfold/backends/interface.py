@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.backends.sampling import ANY_TOKEN, Mask, Pick, Sampling
 from tensorfold.backends.shapes import Bounds, DeltaShape, QueryHeads, Routing, Sparsity, StreamMixing
 from tensorfold.backends.stored import StoredMatrix, StoredVector
 
@@ -43,6 +43,7 @@ class Draw(NamedTuple):
     sampler: Sampler
     history: Indices  # the lane's tokens, up to the row's own
     given: int | None = None  # score this token in place of drawing one
+    mask: Mask = ANY_TOKEN
 
 
 class Pass(NamedTuple):

@@ -2,7 +2,10 @@
 
 import msgspec
 
-NO_TOKEN = -1  # picked when no logit in the row is a number
+NO_TOKEN = -1  # picked when no logit in the row is a number, or the mask leaves none
+
+Mask = bytes  # a bit for each token that may be drawn, the lowest first
+ANY_TOKEN: Mask = b""
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -83,7 +83,16 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
             sources.append(DraftHead(stepper, head_costs))
         return Scheduler(lanes, stepper, rules, paces[TARGET], sources)
 
-    intake = Intake(served.tokenizer, served.known_tokens, plan.context, PAGE_ROWS, served.end_tokens, served.defaults)
+    intake = Intake(
+        served.tokenizer,
+        served.dialect,
+        served.grammars,
+        served.known_tokens,
+        plan.context,
+        PAGE_ROWS,
+        served.end_tokens,
+        served.defaults,
+    )
     return Formation(group, intake, plan, lanes, schedule)
 
 

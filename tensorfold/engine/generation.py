@@ -1,4 +1,4 @@
-"""A request in flight: its choices, and the text that their tokens become."""
+"""A request in flight: its choices, and the pieces that their tokens become."""
 
 import hashlib
 import secrets
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tensorfold.backends.sampling import Pick
 from tensorfold.errors import TensorFoldError
 from tensorfold.lanes.job import FinishReason, Job, Progress
+from tensorfold.text.pieces import Piece, calls_of, merged
 from tensorfold.text.stream import TextStream
 
 
@@ -16,7 +17,7 @@ class Delta:
     """What one step added to one choice."""
 
     index: int
-    text: str
+    pieces: list[Piece]
     picks: list[Pick]
     finish_reason: FinishReason | None
 
@@ -31,24 +32,32 @@ class Choice:
     stream: TextStream
     prompt: list[int]
     picks: list[Pick] = field(default_factory=list)
-    text: str = ""
+    pieces: list[Piece] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     last_token_s: float | None = None
 
+    @property
+    def whole(self) -> Delta:
+        return Delta(self.index, merged(self.pieces), self.picks, self.finish_reason)
+
+    @property
+    def ended_in_calls(self) -> bool:
+        return self.finish_reason == "stop" and bool(calls_of(self.pieces))
+
     def absorb(self, progress: Progress) -> Delta:
-        text, picks, reason = "", [], progress.finish_reason
+        pieces, picks, reason = [], [], progress.finish_reason
         for pick in progress.picks:
             picks.append(pick)
             if pick.token not in self.job.end_tokens:
-                text += self.stream.push(pick.token)
+                pieces += self.stream.push(pick.token)
             if self.stream.stopped:
                 break
-        if reason is not None:
-            text += self.stream.flush()
+        if reason is not None or self.stream.stopped:
+            pieces += self.stream.flush(cut_short=reason != "stop")
         self.picks += picks
-        self.text += text
+        self.pieces += pieces
         self.finish_reason = "stop" if self.stream.stopped else reason
-        return Delta(self.index, text, picks, self.finish_reason)
+        return Delta(self.index, pieces, picks, self.finish_reason)
 
 
 @dataclass(eq=False)
@@ -88,6 +97,10 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.picks) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.stream.reasoning_tokens for choice in self.choices)
 
     @property
     def token_sha256(self) -> str:

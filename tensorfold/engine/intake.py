@@ -1,20 +1,24 @@
 """Checks a request against the model and makes a Generation of it, before any lane is involved."""
 
 import copy
+import hashlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from tensorfold.backends.sampling import Sampling
-from tensorfold.engine.chat import Chat, template_messages
+from tensorfold.engine.chat import Chat
 from tensorfold.engine.generation import Choice, Generation
 from tensorfold.engine.options import MAX_CHOICES, Options
-from tensorfold.errors import RequestError
+from tensorfold.engine.replies import ReplyRules, chat_rules, chat_text, completion_rules
+from tensorfold.errors import PromptTooLong, RequestError
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.prompt_cache import PageKeys
+from tensorfold.text.dialect import Dialect
+from tensorfold.text.grammar import Grammars
 from tensorfold.text.stream import TextStream
 from tensorfold.text.tokenizer import Tokenizer
 
@@ -24,6 +28,8 @@ Prompt = str | list[int] | Chat
 @dataclass(frozen=True)
 class Intake:
     tokenizer: Tokenizer
+    dialect: Dialect
+    grammars: Grammars
     known_tokens: int
     window: int
     page_rows: int
@@ -45,25 +51,33 @@ class Intake:
         max_tokens = self.window if options.max_tokens is None else options.max_tokens
 
         choices: list[Choice] = []
-        for prompt in prompts:
-            tokens = self._tokens(prompt, options, reply_room=min(1, max_tokens))
+        for prompt, (tokens, rules) in zip(prompts, self._read(prompts, options, min(1, max_tokens)), strict=True):
             keys = PageKeys(self.page_rows, tokens)  # hashed here, and not in a round
+            is_chat = isinstance(prompt, Chat)
             for choice in range(n):
                 job = Job(
                     tokens=list(tokens),
                     max_length=min(self.window, len(tokens) + max_tokens),
                     sampling=msgspec.structs.replace(sampling, choice=choice, prompt_length=len(tokens)),
                     keys=copy.copy(keys),
-                    end_tokens=frozenset() if options.ignore_eos else self.end_tokens,
+                    end_tokens=frozenset() if options.ignore_eos and rules.grammar is None else self.end_tokens,
                     scoring=score_prompt and logprobs is not None,
                     reads_cache=options.cache_prompt is not False,
                     drafts=options.draft is not False,
                     background=options.priority == "background",
+                    guide=rules.guide(len(tokens)),
+                    forks_after_prompt=isinstance(prompt, Chat) and self._opens_tool_turns(prompt, options),
                 )
                 # A completion continues its prompt's text. A chat reply is a text of its own.
-                stream = TextStream(self.tokenizer.decode, stops, () if isinstance(prompt, Chat) else tokens)
+                calls = rules.call_parser(_call_id_prefix(tokens, seed, choice)) if rules.calling else None
+                stream = TextStream(self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls)
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seed, n, arrived_s)
+
+    def chat_tokens(self, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> list[int]:
+        """However many there are."""
+        text = chat_text(self.dialect, chat, options.over(self.defaults), add_generation_prompt=add_generation_prompt)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def require_known(self, tokens: Sequence[int], field: str) -> None:
         for token in tokens:
@@ -72,25 +86,30 @@ class Intake:
                     f"{field}: {token} is no token id. They run from 0 to {self.known_tokens - 1}.", field
                 )
 
-    def _tokens(self, prompt: Prompt, options: Options, reply_room: int) -> list[int]:
-        if isinstance(prompt, Chat):
-            text = self.tokenizer.render_chat(template_messages(prompt.messages), options.chat_template_kwargs or {})
-            field, tokens = "messages", self.tokenizer.encode_up_to(text, self.window, add_special_tokens=False)
-        else:
-            field, tokens = (
-                "prompt",
-                self.tokenizer.encode_up_to(prompt, self.window) if isinstance(prompt, str) else prompt,
-            )
+    def _read(self, prompts: Sequence[Prompt], options: Options, room: int) -> Iterator[tuple[list[int], ReplyRules]]:
+        shared_rules = None
+        for prompt in prompts:
+            if isinstance(prompt, Chat):
+                text = chat_text(self.dialect, prompt, options)
+                tokens = self.tokenizer.encode_up_to(text, self.window, add_special_tokens=False)
+                yield (
+                    self._fitting(tokens, "messages", room),
+                    chat_rules(self.dialect, self.grammars, prompt, text, options),
+                )
+            else:
+                tokens = self.tokenizer.encode_up_to(prompt, self.window) if isinstance(prompt, str) else prompt
+                shared_rules = shared_rules or completion_rules(self.grammars, options)
+                yield self._fitting(tokens, "prompt", room), shared_rules
+
+    def _opens_tool_turns(self, chat: Chat, options: Options) -> bool:
+        """At the user's next message, templates drop the reasoning of all the turns since this one."""
+        return bool(options.tools and self.dialect.reasoning) and chat.messages[-1].role == "user"
+
+    def _fitting(self, tokens: list[int], field: str, reply_room: int) -> list[int]:
         if not tokens:
             raise RequestError(f"{field}: There must be at least one token.", field)
         if len(tokens) + reply_room > self.window:
-            # Agents look for OpenAI's words and code to know that they should compact their history.
-            raise RequestError(
-                f"This model's maximum context length is {self.window} tokens. However, your {field} resulted in "
-                f"at least {len(tokens)} tokens, leaving no room for a reply. Please reduce the length of the {field}.",
-                field,
-                code="context_length_exceeded",
-            )
+            raise PromptTooLong(field, len(tokens), self.window)
         self.require_known(tokens, field)
         return tokens
 
@@ -112,3 +131,8 @@ class Intake:
             seed=seed % 2**64,
             logprobs=logprobs,
         )
+
+
+def _call_id_prefix(prompt: list[int], seed: int, choice: int) -> str:
+    """Not random, so that a repeated request gets the same reply in every field."""
+    return "call_" + hashlib.sha256(msgspec.json.encode([prompt, seed, choice])).hexdigest()[:20]

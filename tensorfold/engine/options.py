@@ -5,6 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from tensorfold.engine.shapes import ResponseFormat, StructuredOutputs
+from tensorfold.engine.tools import ToolChoice, Tools
+from tensorfold.text.dialect import Effort
+
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 
@@ -13,15 +17,14 @@ Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopK = Annotated[int, Meta(ge=-1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[list[_Stop], Meta(max_length=64)]
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Fields that HTTP and Engine share. None leaves one to the server's default."""
+class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Fields that every route names alike. None leaves one to the server's default."""
 
-    max_tokens: TokenCount | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None  # 0 and -1 keep every token
     top_p: Share | None = None
@@ -31,18 +34,34 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     ignore_eos: bool | None = None
     draft: bool | None = None
     cache_prompt: bool | None = None
     priority: Literal["foreground", "background"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def extended(self, **fields: Any) -> "Options":
+        return Options(**{name: getattr(self, name) for name in SamplingOptions.__struct_fields__}, **fields)
+
+
+class Options(SamplingOptions, frozen=True, kw_only=True):
+    """The one request that all routes and Engine come down to, in the names of OpenAI's chat completions."""
+
+    max_tokens: TokenCount | None = None
+    stop: _Stop | Stops | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
     thinking_budget: TokenCount | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
 
     def over(self, defaults: "Options") -> "Options":
         """These options, with `defaults` wherever they are silent."""
         given = {name: value for name in Options.__struct_fields__ if (value := getattr(self, name)) is not None}
+        if self.reasoning_effort is not None:
+            given.setdefault("enable_thinking", self.reasoning_effort != "none")
         return msgspec.structs.replace(defaults, **given)

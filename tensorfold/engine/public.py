@@ -10,14 +10,15 @@ from typing import Any, Self, cast
 
 import msgspec
 
-from tensorfold.engine.chat import Chat, Messages
+from tensorfold.engine.chat import Chat, Messages, call_in_message
 from tensorfold.engine.checking import checked
-from tensorfold.engine.generation import Delta, Event, Generation
+from tensorfold.engine.generation import Choice, Delta, Event, Generation
 from tensorfold.engine.intake import Prompt
 from tensorfold.engine.leader import Leader
 from tensorfold.engine.options import LogprobCount, Options
 from tensorfold.engine.settings import DEFAULT_MODEL, Settings
 from tensorfold.errors import RequestError
+from tensorfold.text.pieces import calls_of, reasoning_of, text_of
 
 PromptLike = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -27,6 +28,8 @@ class Chunk:
     """Part of a reply. The lists of logprobs are empty unless `logprobs` was given."""
 
     text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # as an assistant message holds them
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[list[tuple[int, float]]]
@@ -86,7 +89,7 @@ class Engine:
             pass
         [choice] = generation.choices
         return Reply(
-            **vars(_chunk(Delta(0, choice.text, choice.picks, choice.finish_reason))),
+            **vars(_chunk(choice.whole, choice)),
             prompt_token_ids=choice.prompt,
             prompt_logprobs=[pick.logprob for pick in choice.job.prompt_picks if pick.logprob is not None],
             seed=generation.seed,
@@ -99,7 +102,7 @@ class Engine:
     def stream(self, prompt: PromptLike, **options: Any) -> Iterator[Chunk]:
         """Like `generate`, a chunk at a time. Closing or dropping the iterator cancels the request."""
         generation = self._prepare(prompt, options)
-        return (_chunk(delta) for delta in self._deltas(generation))
+        return (_chunk(delta, generation.choices[0]) for delta in self._deltas(generation))
 
     def _prepare(self, prompt: PromptLike, options: dict[str, Any]) -> Generation:
         request = checked(options, _Request)
@@ -134,11 +137,13 @@ def _prompt(given: PromptLike) -> Prompt:
         raise RequestError("prompt: It must be text, token ids or a list of messages.", "prompt") from None
 
 
-def _chunk(delta: Delta) -> Chunk:
+def _chunk(delta: Delta, choice: Choice) -> Chunk:
     return Chunk(
-        text=delta.text,
+        text=text_of(delta.pieces),
+        reasoning=reasoning_of(delta.pieces),
+        tool_calls=[call_in_message(call) for call in calls_of(delta.pieces)],
         token_ids=[pick.token for pick in delta.picks],
         logprobs=[pick.logprob for pick in delta.picks if pick.logprob is not None],
         top_logprobs=[pick.likeliest for pick in delta.picks if pick.logprob is not None],
-        finish_reason=delta.finish_reason,
+        finish_reason="tool_calls" if delta.finish_reason and choice.ended_in_calls else delta.finish_reason,
     )

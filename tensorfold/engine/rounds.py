@@ -114,6 +114,9 @@ class Rounds:
             return  # another of its generation's choices has just failed
         generation, choice = self._owners[progress.job]
         picks = progress.picks if choice.picks else progress.job.prompt_picks + progress.picks
+        if progress.finish_reason == "error" and (failure := progress.job.guide and progress.job.guide.failure):
+            reason = f"The schema can't be enforced from here on: {failure}. Simplify it."
+            return self._fail(generation, RequestError(reason, code="schema_too_complex"))
         if progress.finish_reason == "error" or not all(math.isfinite(pick.logprob or 0) for pick in picks):
             return self._fail(generation, TensorFoldError("The model's logits are not numbers. Check its weights."))
         if progress.finish_reason == "length" and progress.job in self._cut_short:

@@ -19,6 +19,8 @@ from tensorfold.models.generation_config import read_generation_config
 from tensorfold.models.hub import find_headers, find_model
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.step import DRAFTER, TARGET
+from tensorfold.text.dialect import Dialect
+from tensorfold.text.grammar import Grammars
 from tensorfold.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 class Served:
     models: list[ModelFiles]  # by a step's model number
     tokenizer: Tokenizer
+    dialect: Dialect
+    grammars: Grammars
     known_tokens: int
     defaults: Options
     end_tokens: frozenset[int]
@@ -48,7 +52,9 @@ def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
             raise StartError(
                 f"--drafter {settings.drafter} has other tokens than the model. Choose one with the same tokenizer."
             )
-    return Served(models, tokenizer, known_tokens, *_request_defaults(settings, folder, tokenizer))
+    dialect, (defaults, end_tokens) = Dialect(tokenizer), _request_defaults(settings, folder, tokenizer)
+    grammars = Grammars(tokenizer, known_tokens, end_tokens)  # now, since it holds the GIL for a while
+    return Served(models, tokenizer, dialect, grammars, known_tokens, defaults, end_tokens)
 
 
 def _find(

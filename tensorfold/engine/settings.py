@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Meta
 
 from tensorfold.engine.checking import checked
-from tensorfold.engine.options import Effort, Options, Share, Temperature, TokenCount, TopK
+from tensorfold.engine.options import Options, Share, Temperature, TokenCount, TopK
 from tensorfold.errors import RequestError, SettingsError
 from tensorfold.ranks.launchers.host_list import Host, read_host, split_hosts
+from tensorfold.text.dialect import Effort
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LANES = 8

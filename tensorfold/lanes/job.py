@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.lanes.guides import Guide
 from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.ranks.step import Opening, Part
 
@@ -38,6 +39,8 @@ class Job:
     reads_cache: bool = True
     drafts: bool = True
     background: bool = False
+    guide: Guide | None = None
+    forks_after_prompt: bool = False  # a later turn will rewrite what follows it
 
     # Its place in line.
     arrival: int = 0

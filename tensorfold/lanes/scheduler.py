@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tensorfold.backends.sampling import NO_TOKEN, Pick
+from tensorfold.backends.sampling import NO_TOKEN, Mask, Pick
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.disk_tier import DiskTier
 from tensorfold.lanes.drafts.depth import DepthRule
 from tensorfold.lanes.drafts.source import DraftSource
 from tensorfold.lanes.fill import Filler, FillRules
+from tensorfold.lanes.guides import collect_masks
 from tensorfold.lanes.job import FinishReason, Job, Progress
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.step import LAST_DRAWN, TARGET, Outcome, Part
@@ -65,7 +66,7 @@ class Scheduler:
         started_s = self._stepper.clock_s()
         this = self._ahead or self._start_round()
         if not this.parts:
-            return  # lanes are being restored, or had to yield
+            return  # lanes are being restored, wait for masks, or had to yield
         self._ahead = self._start_next_round_early(this)
         for progress in self._absorb(this, self._stepper.finish()):
             report(progress)
@@ -76,11 +77,16 @@ class Scheduler:
         self._filler.spent(self._stepper.clock_s() - started_s, had_streams=len(this.parts) > len(this.prompt_rows))
 
     def _start_round(self) -> _Round:
-        streams, prompt_rows = self._plan()
+        streams, prompt_rows, masks = self._plan()
         self._disk.save()
         drafts = {} if prompt_rows else self._draft(streams)
-        parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else []) for job in streams}
-        parts |= {job: self._part(job, rows, []) for job, rows in prompt_rows.items()}
+        for job, draft_masks in self._masks({job: drafts[job][1] if job in drafts else [] for job in streams}).items():
+            if draft_masks is None:
+                drafts.pop(job, None)
+            else:
+                masks[job] = draft_masks
+        parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else [], masks.get(job)) for job in streams}
+        parts |= {job: self._part(job, rows, [], masks.get(job)) for job, rows in prompt_rows.items()}
         if parts:
             self._stepper.start(TARGET, list(parts.values()), self._pace.prompt if prompt_rows else self._pace.decode)
         return _Round(parts, prompt_rows, {job: source for job, (source, _) in drafts.items()})
@@ -95,6 +101,8 @@ class Scheduler:
             return None
         for job in streams:
             if job not in this.parts or this.parts[job].opening or len(job.tokens) + 1 >= job.max_length:
+                return None
+            if job.guide is not None and job.guide.binds(job.tokens, 2):
                 return None
             if self.lanes.grow_if_possible(job, len(job.tokens) + 1) <= len(job.tokens):
                 return None
@@ -128,13 +136,17 @@ class Scheduler:
                 progress.append(self._extend(job, part, draws, this.drafted_by.get(job)))
         return progress
 
-    def _plan(self) -> tuple[list[Job], dict[Job, int]]:
-        """The lanes that decode and the prompts that fill, all with the pages that they need."""
+    def _plan(self) -> tuple[list[Job], dict[Job, int], dict[Job, list[Mask] | None]]:
+        """The lanes that decode and the prompts that fill, all with the pages and the masks that they need."""
         self.lanes.admit()
         fillers = {job: filler for job in self.lanes.running if (filler := self.lanes.follow(job))}
         ready = [job for job in self.lanes.running if job not in fillers]
         self._disk.restore_some(ready)
         ready = [job for job in ready if job.lane is not None and not self._disk.is_restoring(job)]
+        masks = self._masks({job: [] for job in ready})
+        for job in [job for job in masks if masks[job] is None]:
+            ready.remove(job)
+            job.target.drew = False  # a draft head goes on only from the step just before
         for job in ready:
             self.lanes.fall_back_to_a_state(job)
         streams = [job for job in ready if job.decoding]
@@ -145,7 +157,11 @@ class Scheduler:
         return (
             [job for job in streams if job.lane is not None],
             {job: rows for job, rows in prompt_rows.items() if job.lane is not None},
+            masks,
         )
+
+    def _masks(self, drafts: dict[Job, list[int]]) -> dict[Job, list[Mask] | None]:
+        return collect_masks(drafts, self._pace.decode.seconds(1), self._stepper.clock_s)
 
     def _draft(self, streams: list[Job]) -> dict[Job, tuple[DraftSource, list[int]]]:
         depths: dict[DraftSource, dict[Job, int]] = {}
@@ -155,12 +171,12 @@ class Scheduler:
                 depths.setdefault(source, {})[job] = depth
         return {job: (source, tokens) for source in depths for job, tokens in source.draft(depths[source]).items()}
 
-    def _part(self, job: Job, rows: int, drafts: list[int]) -> Part:
+    def _part(self, job: Job, rows: int, drafts: list[int], masks: list[Mask] | None) -> Part:
         start, end = job.target.computed, job.target.computed + rows
         drawn_rows = 1 + len(drafts) if end == len(job.tokens) < job.max_length else 0
         scored_tokens = job.tokens[start + 1 : end + 1] if job.scoring else None
         part = job.next_part(job.target, job.tokens[start:end] + drafts, job.sampling, drawn_rows, scored_tokens)
-        return self._with_states(job, part, may_keep=True)
+        return self._with_states(job, replace(part, masks=masks) if masks and drawn_rows else part, may_keep=True)
 
     def _with_states(self, job: Job, part: Part, *, may_keep: bool) -> Part:
         return self.lanes.states.fit(job, part, may_keep=may_keep) if self.lanes.states else part

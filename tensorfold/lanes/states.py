@@ -53,6 +53,7 @@ class StatePool:
         if self._caching:
             header = max(0, job.sampling.prompt_length - HEADER_ROWS) // self._page_rows * self._page_rows
             job.keeps = dict.fromkeys([*range(self._grid_rows, len(job.tokens), self._grid_rows), header], False)
+            job.keeps[header] = job.forks_after_prompt
             if known_pages - job.shared_pages >= FORK_PAGES:
                 job.keeps[known_pages * self._page_rows] = True
 
@@ -105,7 +106,7 @@ class StatePool:
             self.disk.pages_were_released()
 
     def _thin_out(self, job: Job, tip: int) -> None:
-        """Renews the sequence's two newest states, its forks, and a few more that lie ever further apart.
+        """Renews the sequence's two newest states, its outer forks, and a few more that lie ever further apart.
 
         The rest go first, so that a busy conversation reuses its own slots and doesn't evict the others'.
         """
@@ -113,10 +114,10 @@ class StatePool:
             kept for key, kept in self._kept.items() if kept.position <= tip and self._key(job, kept.position) == key
         ]
         own.sort(key=lambda kept: kept.position)
-        covered = set()
+        covered, forks = set(), [kept for kept in own if kept.is_fork]
         for kept in own:
             spacing = max(self._grid_rows, 1 << (tip - kept.position).bit_length() >> 1)
             stretch = spacing, kept.position // spacing
-            stays = kept.is_fork or kept in own[-2:] or stretch not in covered
+            stays = kept in forks[:2] + forks[-1:] or kept in own[-2:] or stretch not in covered
             self._kept.move_to_end(self._key(job, kept.position), last=stays)
             covered.add(stretch)

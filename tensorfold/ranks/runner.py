@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorfold.backends.interface import Batch, Draw, Pass, Sampler
-from tensorfold.backends.sampling import Pick
+from tensorfold.backends.sampling import ANY_TOKEN, Mask, Pick
 from tensorfold.models.decoder import Decoder
 from tensorfold.models.shard import Shard
 from tensorfold.models.shares import ROW_GRAIN, Layout, widest
@@ -51,10 +51,12 @@ class Runner:
             if self._states:
                 self._place_state(part)
             count = len(part.tokens)
-            drawn = ((offset, None) for offset in range(count - part.drawn_rows, count))
-            for offset, given in (*enumerate(part.scored_tokens), *drawn):
+            for offset, given in enumerate(part.scored_tokens):
                 head_rows.append(rows + offset)
                 draws.append(self._draw(part, offset, given))
+            for offset, mask in enumerate(part.masks or [ANY_TOKEN] * part.drawn_rows, count - part.drawn_rows):
+                head_rows.append(rows + offset)
+                draws.append(self._draw(part, offset, mask=mask))
             rows += count
         self._body.run(rows)
         for part in parts:
@@ -80,8 +82,8 @@ class Runner:
         head_rows = self._draft_head.advance(parts)
         return self._sample(self._draft_head.logits, head_rows, [self._draw(part, 0) for part in parts])
 
-    def _draw(self, part: Part, offset: int, given: int | None = None) -> Draw:
-        return Draw(self._samplers[part.lane], self._histories[part.lane, : part.position + offset + 1], given)
+    def _draw(self, part: Part, offset: int, given: int | None = None, mask: Mask = ANY_TOKEN) -> Draw:
+        return Draw(self._samplers[part.lane], self._histories[part.lane, : part.position + offset + 1], given, mask)
 
     def _sample(self, logits: Pass, head_rows: list[int], draws: list[Draw]) -> list[Pick]:
         for first in range(0, len(draws), HEAD_ROWS):

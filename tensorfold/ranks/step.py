@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.backends.sampling import Mask, Pick, Sampling
 
 TARGET, DRAFTER, DRAFT_HEAD = 0, 1, 2  # a step's model. The target's draft head uses the target's lanes.
 VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
@@ -36,6 +36,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     drawn_rows: int = 0  # the last rows each draw a token
     next_token: int = 0  # for a draft head, if the last row draws none
     kept_slot: int | None = None  # gets a copy of the lane's state after the step
+    masks: list[Mask] = []  # none, or one for each drawn row
 
     @property
     def end(self) -> int:

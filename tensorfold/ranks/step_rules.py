@@ -112,6 +112,7 @@ class StepRules:
         _require(capacity.pages_for(part.end) <= pages, "a part's rows have no page")
         _require(pages <= capacity.pages_for(capacity.window), "a lane has more pages than a window")
         _require(part.drawn_rows >= 0 and part.picks <= len(part.tokens), "a part has more picks than rows")
+        _require(len(part.masks) in (0, part.drawn_rows), "a part's masks don't match its drawn rows")
         if model == TARGET and capacity.state_slots:
             self._check_state(part, rows, settled)
         return _LaneState(part.end, pages, part.drawn_rows > 0, part.settles(capacity.page_rows))

@@ -1,6 +1,10 @@
-"""Turns a reply's tokens into text as they come. The pieces add up to the whole reply."""
+"""Turns a reply's tokens into reasoning, text and calls as they come. The pieces add up to the whole reply."""
 
 from collections.abc import Callable, Sequence
+
+from tensorfold.text.pieces import Piece, Thought, start_of_partial_match
+from tensorfold.text.reasoning import ReasoningSplitter
+from tensorfold.text.tools.parser import CallParser
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -45,16 +49,18 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None
 
     def push(self, piece: str) -> str:
+        if self.stop is not None:
+            return ""
         text = self._held + piece
         # The stop that ends first wins, so the result doesn't depend on how the text was cut.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+            (_, start, self.stop), self._held = min(found), ""
+            return text[:start]
+        safe = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -62,25 +68,54 @@ class StopFilter:
         return self._held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
-
-
 class TextStream:
-    def __init__(self, decode: Decode, stops: Sequence[str], preceding: Sequence[int] = ()) -> None:
-        self._detokenizer = Detokenizer(decode, preceding)
-        self._filter = StopFilter(stops)
+    """Stops and calls count in the answer only, and not in the reasoning."""
+
+    def __init__(
+        self,
+        decode: Decode,
+        stops: Sequence[str],
+        preceding: Sequence[int] = (),
+        reasoning: ReasoningSplitter | None = None,
+        calls: CallParser | None = None,
+    ) -> None:
+        self._detokenizer, self._filter = Detokenizer(decode, preceding), StopFilter(stops)
+        self._reasoning, self._calls = reasoning, calls
+        self.reasoning_tokens = 0  # with its markers
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended it."""
+        return self._filter.stop
 
     @property
     def stopped(self) -> bool:
-        return self._filter.stopped
+        return self.stop is not None or (self._calls is not None and self._calls.stopped)
 
-    def push(self, token: int) -> str:
-        return self._filter.push(self._detokenizer.push(token))
+    def push(self, token: int) -> list[Piece]:
+        was_thinking = self._is_thinking
+        pieces = self._take(self._detokenizer.push(token))
+        self.reasoning_tokens += was_thinking or self._is_thinking
+        return pieces
 
-    def flush(self) -> str:
+    def flush(self, *, cut_short: bool = False) -> list[Piece]:
         """What was held back, once no more tokens will come."""
-        return "" if self.stopped else self._filter.push(self._detokenizer.flush()) + self._filter.flush()
+        pieces: list[Piece] = []
+        if not self.stopped:
+            pieces += self._take(self._detokenizer.flush())
+            pieces += self._pass_on(*self._reasoning.flush()) if self._reasoning else []
+            pieces += self._parse(self._filter.flush())
+        return pieces + (self._calls.flush(cut_short=cut_short or self.stop is not None) if self._calls else [])
+
+    @property
+    def _is_thinking(self) -> bool:
+        return self._reasoning is not None and self._reasoning.phase == "thinking"
+
+    def _take(self, text: str) -> list[Piece]:
+        return self._pass_on(*(self._reasoning.push(text) if self._reasoning else ("", text)))
+
+    def _pass_on(self, thought: str, answer: str) -> list[Piece]:
+        return [*([Thought(thought)] if thought else []), *self._parse(self._filter.push(answer))]
+
+    def _parse(self, answer: str) -> list[Piece]:
+        return [] if not answer else self._calls.push(answer) if self._calls else [answer]

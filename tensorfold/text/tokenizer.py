@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,18 @@ class Tokenizer:
             self._require_template_compiles()
         self.known_tokens: int = max(self.vocabulary.values()) + 1
         self.end_token: int | None = self._wrapper.eos_token_id
+        self._added_tokens: dict[int, Any] = dict(self._core.get_added_tokens_decoder())
+        self._special_tokens = {token for token, added in self._added_tokens.items() if added.special}
+
+    @property
+    def template(self) -> str:
+        """Its source. A checkpoint may have one for chats with tools, and one for those without."""
+        templates = self._wrapper.chat_template or ""
+        return "".join(templates.values()) if isinstance(templates, dict) else str(templates)
+
+    def keep_in_text(self, markers: Collection[str]) -> None:
+        """Some checkpoints mark reasoning and calls with special tokens, which decoding would leave out."""
+        self._special_tokens -= {token for token, added in self._added_tokens.items() if added.content in markers}
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -64,24 +76,30 @@ class Tokenizer:
             characters *= 2
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
-        return str(self._core.decode(tokens, skip_special_tokens=skip_special_tokens))
+        kept = [token for token in tokens if token not in self._special_tokens] if skip_special_tokens else tokens
+        return str(self._core.decode(kept, skip_special_tokens=False))
 
     def is_special(self, token: int) -> bool:
-        return token in self._added_tokens and self._added_tokens[token].special
+        return token in self._special_tokens
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
         piece: str = self._core.id_to_token(token) or ""
         if token in self._added_tokens:
             return piece.encode()
-        if self._alphabet and all(character in self._alphabet for character in piece):
-            return bytes(self._alphabet[character] for character in piece)
+        if self._alphabet and self._alphabet.keys() >= set(piece):
+            return bytes(map(self._alphabet.__getitem__, piece))
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], *, add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        add_generation_prompt: bool = True,
     ) -> str:
         """Encode the result without adding special tokens: the template writes its own."""
         if not self._wrapper.chat_template:
@@ -92,7 +110,11 @@ class Tokenizer:
             raise RequestError(f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs")
         try:
             text = self._wrapper.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **variables
+                list(messages),
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The chat template rejected the messages: {error}", "messages") from error
@@ -113,10 +135,6 @@ class Tokenizer:
     def _reserved_variables(self) -> set[str]:
         """Names that would steer transformers, such as a template of the client's own."""
         return {*inspect.signature(self._wrapper.apply_chat_template).parameters, "self", "messages"} - {"documents"}
-
-    @cached_property
-    def _added_tokens(self) -> dict[int, Any]:
-        return dict(self._core.get_added_tokens_decoder())
 
     @cached_property
     def _alphabet(self) -> dict[str, int]:

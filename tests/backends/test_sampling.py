@@ -11,13 +11,16 @@ from tests.support.ranks import on_each
 LOGITS = np.random.default_rng(0).standard_normal(50).astype(np.float32) * 2
 
 
-def sample(target, samplings, logits=LOGITS, history=(0,), bounds=None, known_tokens=None, given=None):
+def sample(target, samplings, logits=LOGITS, history=(0,), bounds=None, known_tokens=None, given=None, masks=None):
     bounds = bounds or (0, len(logits))
 
     def on_rank(backend):
         shard = np.tile(logits[bounds[backend.rank] : bounds[backend.rank + 1]], (len(samplings), 1))
         rows = backend.record(lambda: write(new_rows(backend, shard.shape[1], float32=True), shard), len(shard)).output
-        draws = [Draw(backend.sampler(sampling), np.array(history, np.int32), given) for sampling in samplings]
+        draws = [
+            Draw(backend.sampler(sampling), np.array(history, np.int32), given, mask)
+            for sampling, mask in zip(samplings, masks or [b""] * len(samplings), strict=True)
+        ]
         backend.sample(rows, bounds, known_tokens or len(logits), draws)
         return backend.finish_step()
 
@@ -133,3 +136,18 @@ def test_a_row_of_nan_gives_no_token(target):
         target, [Sampling(), Sampling(1.0), Sampling(1.0, top_p=0.5, logprobs=1)], np.full(20, np.nan, np.float32)
     )
     assert [pick.token for pick in picks] == [NO_TOKEN] * 3
+
+
+@pytest.mark.parametrize("bounds", [(0, 50), (0, 16, 16, 50)])
+def test_a_mask_is_as_if_the_other_logits_were_minus_infinity_but_leaves_logprobs_alone(target, bounds):
+    allowed = np.arange(50) % 3 == 1
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+    rules = [{}, {"temperature": 2.0}, {"temperature": 2.0, "top_k": 4}, {"temperature": 2.0, "top_p": 0.7}]
+    samplings = [Sampling(seed=seed, **rule) for rule in rules for seed in range(2)]
+    expected = sample(target, samplings, np.where(allowed, LOGITS, -np.inf).astype(np.float32))
+    assert sample(target, samplings, bounds=bounds, masks=[mask] * 8) == expected != sample(target, samplings)
+
+    samplings = [Sampling(logprobs=3), Sampling(logprobs=3), Sampling(), Sampling(1.0, top_p=0.5)]
+    masked, free, *stuck = sample(target, samplings, bounds=bounds, masks=[mask, b"", bytes(7), bytes(7)])
+    assert (masked.token, free.token, masked.likeliest) == (expected[0].token, LOGITS.argmax(), free.likeliest)
+    assert [pick.token for pick in stuck] == [NO_TOKEN] * 2

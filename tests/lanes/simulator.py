@@ -41,20 +41,45 @@ def row_content(earlier_rows, token):
     return hash((*earlier_rows, token))
 
 
-def next_token(content, token, seed):
-    """Often predictable from the last token alone, so that copies land."""
+def next_token(content, token, seed, mask=b""):
+    """Often predictable from the last token alone, so that copies land. A mask here is the tokens that it forbids."""
     noise = hash((content, seed))
-    return (token + 1) % (VOCABULARY - 1) + 1 if noise % 5 else noise // 5 % VOCABULARY
+    token = (token + 1) % (VOCABULARY - 1) + 1 if noise % 5 else noise // 5 % VOCABULARY
+    return (token + (token in mask)) % VOCABULARY
 
 
-def solo_run(prompt, max_length, seed, end_tokens):
+@dataclass
+class FakeGuide:
+    """Binds from some length on, and is often late."""
+
+    rng: random.Random
+    first_length: int
+    seen: Counter
+    was_late: bool = False
+
+    def mask_after(self, tokens):
+        return bytes([hash(tuple(tokens)) % VOCABULARY]) if len(tokens) >= self.first_length else b""
+
+    def binds(self, tokens, draws):
+        return len(tokens) + draws > self.first_length
+
+    def masks(self, tokens, drafts, wait_s):
+        if self.rng.random() < 0.4:
+            self.was_late = True
+            self.seen["late masks"] += 1
+            return None
+        self.seen["masked drafts"] += len(drafts)
+        return [self.mask_after([*tokens, *drafts[:count]]) for count in range(len(drafts) + 1)]
+
+
+def solo_run(prompt, max_length, seed, end_tokens, guide=None):
     """The tokens, and each prompt token's score."""
     tokens, rows = list(prompt), []
     for token in prompt:
         rows.append(row_content(rows, token))
     scores = [hash(pair) for pair in zip(rows, prompt[1:], strict=False)]
     while len(tokens) < max_length:
-        tokens.append(next_token(rows[-1], tokens[-1], seed))
+        tokens.append(next_token(rows[-1], tokens[-1], seed, guide.mask_after(tokens) if guide else b""))
         if tokens[-1] in end_tokens:
             break
         rows.append(row_content(rows, tokens[-1]))
@@ -174,9 +199,9 @@ class FakeRanks:
 
         scored = zip(rows[part.position :], part.scored_tokens, strict=False)
         picks = [Pick(token, hash((content, token))) for content, token in scored]
-        for row in range(part.end - part.drawn_rows, part.end):
+        for row, mask in enumerate(part.masks or [b""] * part.drawn_rows, part.end - part.drawn_rows):
             wrong = model == DRAFTER and self._rng.random() < self.drafter_error_rate
-            picks.append(Pick((next_token(rows[row], history[row], sampling.seed) + wrong) % VOCABULARY))
+            picks.append(Pick((next_token(rows[row], history[row], sampling.seed, mask) + wrong) % VOCABULARY))
             self._last_drawn[model, part.lane] = picks[-1].token
         return picks
 
@@ -301,8 +326,10 @@ class Simulation:
             reads_cache=rng.random() < 0.9,
             drafts=rng.random() < 0.8,
             background=rng.random() < 0.2,
+            guide=FakeGuide(rng, len(prompt) + rng.choice([0, 3]), self.seen) if rng.random() < 0.15 else None,
+            forks_after_prompt=rng.random() < 0.3,
         )
-        tokens, scores = solo_run(prompt, job.max_length, job.sampling.seed, job.end_tokens)
+        tokens, scores = solo_run(prompt, job.max_length, job.sampling.seed, job.end_tokens, job.guide)
         self.requests[job] = Request(tokens, scores if job.scoring else None, reply=list(prompt))
         self.lanes.add(job)
 
@@ -349,7 +376,11 @@ class Simulation:
         served = [by_lane[part.lane] for part in parts if part.drawn_rows < len(part.tokens)]
         following = [job for job in by_lane.values() if len(job.pages) < job.shared_pages]
         restoring = list(filter(self.scheduler._disk.is_restoring, by_lane.values()))
-        passed = [job for job in by_lane.values() if not job.decoding and job not in served + following + restoring]
+        late = [job for job in by_lane.values() if job.guide and job.guide.was_late]
+        for job in late:
+            job.guide.was_late = False
+        excused = served + following + restoring + late
+        passed = [job for job in by_lane.values() if not job.decoding and job not in excused]
         self.seen["follows"] += len(following)
         yields = sum(job.yields for job in self.requests)
         intact, self.yields = yields == self.yields, yields  # a yield may have taken the chosen prompt out of the step
@@ -372,9 +403,12 @@ class Simulation:
             request.passed_over, request.held_back, request.yields_when_served = 0, 0, yields
 
     def may_have_aged(self, job):
-        """Each yield may hide a choice from this count: the prompt that was chosen never ran."""
+        """Each yield may hide a choice from this count: the prompt that was chosen never ran. So may a late mask."""
         request = self.requests[job]
-        return request.passed_over + request.held_back + self.yields - request.yields_when_served >= MAX_PASSED_OVER
+        return (
+            job.guide
+            or request.passed_over + request.held_back + self.yields - request.yields_when_served >= MAX_PASSED_OVER
+        )
 
 
 def followers(filler, following):

@@ -11,6 +11,7 @@ def test_a_quick_batch_passes_and_reaches_every_rule():
     assert set(simulate(QUICK_SEEDS)) == {
         *("accepted", "rejected", "cached", "follows", "yields", "overtaken", "aged", "cancels", "failed restores"),
         *("early steps", "restores", "lost ranks", "suspects", "resumed states", "restored states", "head drafts"),
+        *("late masks", "masked drafts"),
     }
 
 

@@ -38,7 +38,7 @@ def tokenizer(request):
 
 def streamed(tokenizer, tokens, preceding=()):
     stream = TextStream(tokenizer.decode, [], preceding)
-    return [*map(stream.push, tokens), stream.flush()]
+    return [piece for pieces in (*map(stream.push, tokens), stream.flush()) for piece in pieces]
 
 
 def test_a_reply_continues_its_prompt_at_any_character(tokenizer):
@@ -69,7 +69,7 @@ def test_stops_cut_the_same_text_however_it_arrives():
         expected = text if stopped is None else min((stopped.removesuffix(stop) for stop in stops), key=len)
 
         stop_filter, output = StopFilter(stops), ""
-        while text and not stop_filter.stopped:
+        while text and not stop_filter.stop:
             cut = rng.randint(1, 4)
             output, text = output + stop_filter.push(text[:cut]), text[cut:]
-        assert (output + stop_filter.flush(), stop_filter.stopped) == (expected, stopped is not None)
+        assert (output + stop_filter.flush(), bool(stop_filter.stop)) == (expected, stopped is not None)

@@ -95,6 +95,11 @@ class GpuSampling:
                 edits.append(found[1])
         if places:
             kernels.adjust(logits, self._gpu.upload(np.concatenate(places)), self._gpu.upload(np.hstack(edits)))
+        if logits.shape[1] and (masks := [draw.mask for draw in draws if draw.mask]):
+            bits = np.frombuffer(bytearray().join(draw.mask or b"\xff" * len(masks[0]) for draw in draws), np.uint8)
+            tokens = torch.arange(first_token, first_token + logits.shape[1], device=logits.device)
+            bytes_by_token = self._gpu.upload(bits.reshape(len(draws), -1))[:, tokens >> 3]
+            logits.masked_fill_(bytes_by_token >> (tokens & 7).byte() & 1 == 0, -np.inf)
 
     def _race(
         self, logits: torch.Tensor, first_token: int, draws: list[Draw], least_keys: torch.Tensor | None = None

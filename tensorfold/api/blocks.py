@@ -1,0 +1,67 @@
+"""What Responses and Messages have in common: a reply is a row of blocks, each opened, extended and closed."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from tensorfold.api.wire import server_event
+from tensorfold.engine.generation import Delta, Generation
+from tensorfold.text.pieces import Call, Piece, Thought, merged
+
+Event = dict[str, Any]
+
+
+class BlockReply(ABC):
+    def __init__(self, generation: Generation, *, streamed: bool) -> None:
+        self.generation, self.streamed = generation, streamed
+        [self.choice] = generation.choices
+        self.blocks: list[Piece] = []  # those that are closed
+        self._open_pieces: list[Piece] = []
+
+    @abstractmethod
+    def whole(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def block_opened(self, index: int, first: Piece) -> list[Event]: ...
+
+    @abstractmethod
+    def block_extended(self, index: int, piece: Piece) -> list[Event]: ...
+
+    @abstractmethod
+    def block_closed(self, index: int, whole: Piece) -> list[Event]: ...
+
+    @abstractmethod
+    def ended(self) -> list[Event]: ...
+
+    def encode(self, events: list[Event]) -> bytes:
+        return b"".join(server_event(event, named=True) for event in events)
+
+    def whole_blocks(self) -> list[Piece]:
+        """Clients expect at least one."""
+        return self.choice.whole.pieces or [""]
+
+    def events(self, delta: Delta, *, last: bool) -> bytes:
+        events: list[Event] = []
+        is_empty = last and not (delta.pieces or self.blocks or self._open_pieces)
+        for piece in [""] if is_empty else delta.pieces:
+            if self._open_pieces and type(piece) is not type(self._open_pieces[0]):
+                events += self._close_block()
+            if not self._open_pieces:
+                events += self.block_opened(len(self.blocks), piece)
+            self._open_pieces.append(piece)
+            events += self.block_extended(len(self.blocks), piece)
+            if isinstance(piece, Call):
+                events += self._close_block()
+        return self.encode(events + self._close_block() + self.ended() if last else events)
+
+    def _close_block(self) -> list[Event]:
+        if not self._open_pieces:
+            return []
+        self.blocks += merged(self._open_pieces)
+        self._open_pieces = []
+        return self.block_closed(len(self.blocks) - 1, self.blocks[-1])
+
+
+def emptied(piece: Piece) -> Piece:
+    return (
+        Call(piece.name, "", piece.id) if isinstance(piece, Call) else Thought("") if isinstance(piece, Thought) else ""
+    )

@@ -1,0 +1,86 @@
+"""A reply as a Message, or as its events."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from tensorfold.api.blocks import BlockReply, Event, emptied
+from tensorfold.api.errors import Problem
+from tensorfold.api.replying import tensorfold_object
+from tensorfold.engine.generation import Generation
+from tensorfold.text.pieces import Call, Piece, Thought
+
+
+class MessageReply(BlockReply):
+    def __init__(self, generation: Generation, model_name: str, window: int, *, streamed: bool) -> None:
+        super().__init__(generation, streamed=streamed)
+        self._header = {"id": f"msg_{generation.id}", "type": "message", "role": "assistant", "model": model_name}
+        self._window = window
+
+    def whole(self) -> dict[str, Any]:
+        return {**self._header, "content": list(map(_block, self.whole_blocks())), **self._stop(), **self._totals()}
+
+    def opening_events(self) -> bytes:
+        message: dict[str, Any] = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None}
+        usage = {"input_tokens": self.generation.prompt_tokens, "output_tokens": 0}  # until the cache has been tried
+        return self.encode([{"type": "message_start", "message": {**message, "usage": usage}}])
+
+    def block_opened(self, index: int, first: Piece) -> list[Event]:
+        return [{"type": "content_block_start", "index": index, "content_block": _block(emptied(first))}]
+
+    def block_extended(self, index: int, piece: Piece) -> list[Event]:
+        if isinstance(piece, Call):
+            return [_delta(index, "input_json_delta", partial_json=piece.arguments)]
+        if isinstance(piece, Thought):
+            return [_delta(index, "thinking_delta", thinking=piece.text)]
+        return [_delta(index, "text_delta", text=piece)]
+
+    def block_closed(self, index: int, whole: Piece) -> list[Event]:
+        signed = [_delta(index, "signature_delta", signature=_signature(whole))] if isinstance(whole, Thought) else []
+        return [*signed, {"type": "content_block_stop", "index": index}]
+
+    def ended(self) -> list[Event]:
+        return [{"type": "message_delta", "delta": self._stop(), **self._totals()}, {"type": "message_stop"}]
+
+    def keep_alive(self) -> bytes:
+        return self.encode([{"type": "ping"}])
+
+    def error_events(self, problem: Problem) -> bytes:
+        return self.encode([problem.anthropic_body()])
+
+    def _stop(self) -> dict[str, Any]:
+        choice = self.choice
+        if choice.ended_in_calls:
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        reason = "end_turn" if choice.stream.stop is None else "stop_sequence"
+        if choice.finish_reason == "length":
+            reason = "max_tokens" if len(choice.job.tokens) < self._window else "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": choice.stream.stop}
+
+    def _totals(self) -> dict[str, Any]:
+        generation = self.generation
+        usage = {
+            "input_tokens": generation.prompt_tokens - generation.cached_tokens,  # clients add the three up
+            "cache_read_input_tokens": generation.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": generation.completion_tokens,
+        }
+        return {"usage": usage, "tensorfold": tensorfold_object(generation)}
+
+
+def _block(piece: Piece) -> dict[str, Any]:
+    if isinstance(piece, Call):
+        return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": msgspec.Raw(piece.arguments or "{}")}
+    if isinstance(piece, Thought):
+        return {"type": "thinking", "thinking": piece.text, "signature": piece.text and _signature(piece)}
+    return {"type": "text", "text": piece}
+
+
+def _delta(index: int, kind: str, **fields: str) -> Event:
+    return {"type": "content_block_delta", "index": index, "delta": {"type": kind, **fields}}
+
+
+def _signature(thought: Thought) -> str:
+    """Nothing checks it, but clients drop thinking that has none."""
+    return hashlib.sha256(thought.text.encode()).hexdigest()

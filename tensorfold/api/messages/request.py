@@ -1,0 +1,192 @@
+"""POST /v1/messages and /v1/messages/count_tokens, translated into a chat."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tensorfold.api.errors import refuse_unsupported, renaming_fields, unsupported
+from tensorfold.api.messages.reply import MessageReply
+from tensorfold.engine.chat import CalledFunction, Chat, ContentPart, Message, ToolCall
+from tensorfold.engine.checking import checked
+from tensorfold.engine.intake import Intake
+from tensorfold.engine.options import Options, SamplingOptions, Stops, TokenCount
+from tensorfold.engine.shapes import JsonSchema, ResponseFormat
+from tensorfold.engine.tools import MAX_TOOLS, Function, FunctionTool, ToolChoice, ToolName, named_tool
+from tensorfold.errors import PromptTooLong, RequestError
+from tensorfold.text.dialect import Effort
+
+_HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
+_DOCUMENT_PLACEHOLDER = "[A document was here. This model reads only text.]"
+
+
+class _Block(msgspec.Struct):
+    type: str
+    text: str | None = None
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] | None = None
+    tool_use_id: str = ""
+    content: "str | list[_Block] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    source: dict[str, Any] | str | None = None
+    tool_name: str = ""
+
+
+class _Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(msgspec.Struct):
+    name: ToolName | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(msgspec.Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: TokenCount | None = None
+
+
+class _Format(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _OutputConfig(msgspec.Struct):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class _Edit(msgspec.Struct):
+    type: str
+
+
+class _ContextManagement(msgspec.Struct):
+    edits: list[_Edit] = []
+
+
+class CountRequest(SamplingOptions, frozen=True, kw_only=True):
+    messages: Annotated[list[_Turn], Meta(min_length=1)]
+    system: str | list[ContentPart] | None = None
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None  # its earlier name
+    context_management: _ContextManagement | None = None
+
+
+class MessageRequest(CountRequest, frozen=True, kw_only=True):
+    max_tokens: TokenCount | None = None
+    stop_sequences: Stops | None = None
+    stream: bool | None = None
+
+
+def prepare_message(body: dict[str, Any], intake: Intake, model_name: str) -> MessageReply:
+    request = checked(body, MessageRequest)
+    options = msgspec.structs.replace(
+        _options(body, request, intake), max_tokens=request.max_tokens, stop=request.stop_sequences
+    )
+    try:
+        with renaming_fields({"response_format": "output_config.format"}):
+            generation = intake.prepare([_chat(request)], options)
+    except PromptTooLong as error:  # Claude Code compacts its history on these words
+        raise RequestError(f"prompt is too long: {error.tokens} tokens > {error.window - 1} maximum") from None
+    return MessageReply(generation, model_name, intake.window, streamed=bool(request.stream))
+
+
+def count_tokens(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
+    request = checked(body, CountRequest)
+    return {"input_tokens": len(intake.chat_tokens(_chat(request), _options(body, request, intake)))}
+
+
+def _options(body: dict[str, Any], request: CountRequest, intake: Intake) -> Options:
+    refuse_unsupported(body, _HARMLESS_VALUES)
+    for index, edit in enumerate(request.context_management.edits if request.context_management else []):
+        if not edit.type.startswith("clear_thinking"):  # which the template sees to
+            raise unsupported(f"context_management.edits[{index}]", f"Leave {edit.type} out.")
+    thinking, choice, config = request.thinking, request.tool_choice, request.output_config or _OutputConfig()
+    shape = config.format or request.output_format
+    return request.extended(
+        enable_thinking=thinking.type != "disabled" if thinking else bool(intake.defaults.enable_thinking),
+        thinking_budget=thinking.budget_tokens if thinking else None,
+        reasoning_effort=config.effort,
+        tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools or [])],
+        tool_choice=choice and (_CHOICES.get(choice.type) or named_tool(choice.name)),
+        parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
+        response_format=shape and ResponseFormat("json_schema", JsonSchema(shape.schema)),
+    )
+
+
+def _function(tool: _Tool, field: str) -> FunctionTool:
+    if tool.type not in (None, "custom"):
+        raise unsupported(field, f"{tool.type} is one of Anthropic's own tools. Give tools with an input_schema.")
+    if tool.name is None:
+        raise RequestError(f"{field}.name: It is required.", f"{field}.name")
+    return FunctionTool(Function(tool.name, tool.description, tool.input_schema, tool.strict))
+
+
+def _chat(request: CountRequest) -> Chat:
+    found = [("system", Message("system", request.system))] if request.system else []
+    for index, turn in enumerate(request.messages):
+        found += _messages(turn, f"messages[{index}].content")
+    prefill, last = "", found[-1][1]
+    if last.role == "assistant" and not last.tool_calls and len(found) > 1:
+        prefill = str(found.pop()[1].content)
+    return Chat([message for _, message in found], [field for field, _ in found], prefill)
+
+
+def _messages(turn: _Turn, field: str) -> Iterator[tuple[str, Message]]:
+    blocks = [_Block("text", turn.content)] if isinstance(turn.content, str) else turn.content
+    if turn.role == "assistant":
+        yield field, _assistant_message(blocks, field)
+        return
+    for index, block in enumerate(blocks):
+        if block.type == "tool_result":
+            yield f"{field}[{index}].content", _tool_message(block)
+    parts = [_part(block) for block in blocks if block.type != "tool_result"]
+    if parts or not blocks:
+        yield field, Message(turn.role, parts)
+
+
+def _assistant_message(blocks: list[_Block], field: str) -> Message:
+    for index, block in enumerate(blocks):
+        if block.type not in ("text", "thinking", "redacted_thinking", "tool_use"):
+            raise unsupported(f"{field}[{index}]", f"Leave {block.type} blocks out.")
+    calls = [
+        ToolCall(CalledFunction(block.name, block.input), block.id) for block in blocks if block.type == "tool_use"
+    ]
+    text, reasoning = "".join(block.text or "" for block in blocks), "".join(block.thinking for block in blocks)
+    return Message("assistant", text, tool_calls=calls, reasoning_content=reasoning)
+
+
+def _tool_message(result: _Block) -> Message:
+    content = result.content or ""
+    blocks = content if isinstance(content, list) else [_Block("text", str(content))]
+    parts = [
+        ContentPart("text", _DOCUMENT_PLACEHOLDER) if part.type == "document" else part for part in map(_part, blocks)
+    ]
+    if result.is_error:
+        parts.insert(0, ContentPart("text", "The tool failed:"))
+    return Message("tool", parts, tool_call_id=result.tool_use_id)
+
+
+def _part(block: _Block) -> ContentPart:
+    if block.type == "document" and isinstance(block.source, dict) and block.source.get("type") == "text":
+        return ContentPart("text", str(block.source.get("data", "")))
+    if block.type == "tool_reference":
+        return ContentPart("text", block.tool_name)
+    return ContentPart(block.type, block.text)

@@ -1,0 +1,46 @@
+"""How a request asks for an answer of some shape."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tensorfold.errors import RequestError
+from tensorfold.text import lark
+
+
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    """vLLM's field."""
+
+    json: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+
+
+def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | None) -> tuple[str, str] | None:
+    """The field that asks for a shape, and Lark for that."""
+    shapes = []
+    if wanted is not None and wanted.type == "json_object":
+        shapes.append(("response_format", lark.json_value({"type": "object"}, strict=True)))
+    if wanted is not None and wanted.type == "json_schema":
+        if wanted.json_schema is None or wanted.json_schema.schema is None:
+            raise RequestError("response_format: It has no schema.", "response_format")
+        shapes.append(("response_format", lark.json_value(wanted.json_schema.schema, strict=True)))
+    if structured is not None and structured.json is not None:
+        shapes.append(("structured_outputs.json", lark.json_value(structured.json, strict=True)))
+    if structured is not None and structured.regex is not None:
+        shapes.append(("structured_outputs.regex", lark.regex(structured.regex)))
+    if structured is not None and structured.choice is not None:
+        shapes.append(("structured_outputs.choice", lark.either(map(lark.literal, structured.choice))))
+    if len(shapes) > 1:
+        raise RequestError(f"{shapes[1][0]}: It can't be given with {shapes[0][0]}. Leave one out.", shapes[1][0])
+    return shapes[0] if shapes else None

@@ -1,0 +1,42 @@
+"""Gets the masks of guided jobs. They are worked out elsewhere, and a round waits only briefly for them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from tensorfold.backends.sampling import Mask
+
+PATIENCE_SHARE = 0.05  # of a decode step
+LEAST_PATIENCE_S = 0.001
+ALONE_PATIENCE_S = 0.02  # which only a new arrival would notice
+
+
+class Guide(Protocol):
+    """Says which tokens a reply may go on with. A mask depends on the tokens before it and on nothing else."""
+
+    failure: str | None  # why its masks allow no token
+
+    def binds(self, tokens: Sequence[int], draws: int) -> bool:
+        """False if so many further draws are sure to be free."""
+
+    def masks(self, tokens: Sequence[int], drafts: Sequence[int], wait_s: float) -> list[Mask] | None:
+        """For the next draw and the one after each draft. None if that takes longer; the work then goes on."""
+
+
+class Guided(Protocol):
+    tokens: list[int]
+    guide: Guide | None
+
+
+JobT = TypeVar("JobT", bound=Guided)
+
+
+def collect_masks(
+    drafts: Mapping[JobT, Sequence[int]], step_s: float, clock_s: Callable[[], float]
+) -> dict[JobT, list[Mask] | None]:
+    """For those of the jobs that are bound. None stands for masks that are late."""
+    guides = {job: job.guide for job in drafts if job.guide and job.guide.binds(job.tokens, 1 + len(drafts[job]))}
+    masks = {job: guide.masks(job.tokens, drafts[job], 0) for job, guide in guides.items()}  # all start at once
+    deadline_s = clock_s() + (ALONE_PATIENCE_S if len(drafts) == 1 else max(LEAST_PATIENCE_S, PATIENCE_SHARE * step_s))
+    for job in [job for job in masks if masks[job] is None]:
+        masks[job] = guides[job].masks(job.tokens, drafts[job], max(0, deadline_s - clock_s()))
+    return masks

@@ -1,0 +1,118 @@
+"""Masks that hold a reply to its grammar and its thinking budget."""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from llguidance import LLMatcher
+
+from tensorfold.backends.sampling import ANY_TOKEN, Mask
+from tensorfold.text.grammar import Vocabulary
+from tensorfold.text.lark import plain_problem
+from tensorfold.text.reasoning import ReasoningSplitter
+
+
+class Budget:
+    """Follows a reply's reasoning, and spells its closer once `tokens` have been drawn."""
+
+    def __init__(self, tokens: int, reasoning: ReasoningSplitter, vocabulary: Vocabulary) -> None:
+        self.tokens, self._reasoning, self._vocabulary = tokens, copy.copy(reasoning), vocabulary
+        self._closer = vocabulary(reasoning.markers.closer.encode())
+        self._drawn = self._spelt = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self._reasoning.phase == "answering"
+
+    @property
+    def forced_token(self) -> int | None:
+        is_due = self._reasoning.phase == "thinking" and self._drawn >= self.tokens
+        return self._closer[self._spelt] if is_due and self._spelt < len(self._closer) else None
+
+    def after(self, tokens: Sequence[int]) -> "Budget":
+        later = copy.copy(self)
+        later._reasoning = copy.copy(self._reasoning)
+        for token in tokens:
+            later._spelt = later._spelt + 1 if token == later.forced_token else 0
+            later._drawn += 1
+            if not (piece := self._vocabulary.tokens[token]).startswith(b"\xff"):
+                later._reasoning.push(piece.decode("latin-1"))  # the markers are ASCII
+        return later
+
+
+class ReplyGuide:
+    """Works on a thread of its own, so that a costly grammar slows only its own reply."""
+
+    def __init__(
+        self, prompt_length: int, vocabulary: Vocabulary, grammar: LLMatcher | None, budget: Budget | None
+    ) -> None:
+        self.failure: str | None = None
+        self._prompt_length, self._vocabulary = prompt_length, vocabulary
+        self._mask_bytes = 4 * -(-len(vocabulary.tokens) // 32)  # as llguidance's
+        self._grammar, self._budget = grammar, budget
+        self._worker = ThreadPoolExecutor(1, "tensorfold-guide")
+        self._sent_tokens = prompt_length
+        self._requests: dict[tuple[int, ...], Future[list[Mask]]] = {}  # by drafts, after the tokens sent
+        # The worker's own.
+        self._reply: list[int] = []
+        self._matcher: LLMatcher | None = None
+        self._next_mask: Mask | None = None
+
+    def binds(self, tokens: Sequence[int], draws: int) -> bool:
+        if self._grammar is not None:
+            return True
+        budget = self._budget
+        return budget is not None and not budget.is_over and len(tokens) - self._prompt_length + draws > budget.tokens
+
+    def masks(self, tokens: Sequence[int], drafts: Sequence[int], wait_s: float) -> list[Mask] | None:
+        if news := tokens[self._sent_tokens :]:
+            self._sent_tokens, self._requests = len(tokens), {}
+        if (key := tuple(drafts)) not in self._requests:
+            self._requests[key] = self._worker.submit(self._compute, news, key)
+        try:
+            return self._requests[key].result(wait_s)
+        except TimeoutError:
+            return None
+
+    def _compute(self, news: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
+        self._reply += news
+        if self._budget is not None:
+            self._budget = self._budget.after(news)
+        if self._matcher is not None:
+            self._matcher.consume_tokens(list(news))
+        elif self._grammar is not None:
+            self._matcher = self._grammar.deep_copy()
+            self._matcher.consume_tokens(self._reply)
+        if news or self._next_mask is None:
+            self._next_mask = self._mask(self._budget)
+            if self._matcher is not None and self._matcher.is_error():
+                self.failure = plain_problem(self._matcher.get_error())
+        masks = self._follow_drafts(self._next_mask, drafts)
+        return masks + [ANY_TOKEN] * (1 + len(drafts) - len(masks))  # for rows that no draw can reach
+
+    def _follow_drafts(self, first: Mask, drafts: Sequence[int]) -> list[Mask]:
+        masks, budget, matcher = [first], self._budget, self._matcher
+        for draft in drafts:
+            if masks[-1] and not int.from_bytes(masks[-1][draft // 8 : draft // 8 + 1]) >> draft % 8 & 1:
+                break
+            if matcher is not None and draft in self._vocabulary.end_tokens:
+                break
+            if matcher is not None:
+                matcher.consume_token(draft)
+            budget = budget and budget.after([draft])
+            masks.append(self._mask(budget))
+        if matcher is not None and len(masks) > 1:
+            if matcher.is_error():  # on a way that the reply may never take
+                self._matcher, self.failure = None, plain_problem(matcher.get_error())
+            else:
+                matcher.rollback(len(masks) - 1)
+        return masks
+
+    def _mask(self, budget: Budget | None) -> Mask:
+        matcher, forced = self._matcher, budget.forced_token if budget else None
+        if forced is not None and (matcher is None or matcher.validate_tokens([forced])):  # not within a character
+            return (1 << forced).to_bytes(self._mask_bytes, "little")
+        if matcher is None:
+            return ANY_TOKEN
+        mask = matcher.compute_bitmask()
+        return bytes(self._mask_bytes) if matcher.is_error() else mask[: self._mask_bytes]

@@ -1,0 +1,1 @@
+"""Tool calls, in the forms that models write them."""

@@ -1,0 +1,201 @@
+import json
+import random
+
+import jsonschema
+import pytest
+
+from tensorfold.text.grammar import Calling, Grammars, reply_grammar
+from tensorfold.text.pieces import Call, Thought, calls_of, merged
+from tensorfold.text.reasoning import KNOWN_MARKERS, ReasoningSplitter
+from tensorfold.text.stream import TextStream
+from tensorfold.text.tokenizer import Tokenizer
+from tensorfold.text.tools.format import Tool
+from tensorfold.text.tools.json_formats import Hermes, Llama, MistralList, MistralNamed
+from tensorfold.text.tools.parser import CallParser
+from tensorfold.text.tools.tag_formats import Glm, QwenXml
+from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS
+
+WRITE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "maxLength": 40},
+        "id": {"type": "string", "maxLength": 3},
+        "lines": {"$ref": "#/$defs/lines"},
+        "force": {"type": "boolean"},
+        "mode": {"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]},
+        "day": {"type": "string", "pattern": "^[0-9]{2}$"},
+    },
+    "required": ["text", "id", "lines"],
+    "$defs": {"lines": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 2}},
+}
+TOOLS = [Tool("write", WRITE_SCHEMA, strict=True), Tool("now", {"type": "object", "properties": {}})]
+TEXT = ' é "a"\n</tool_call>[TOOL_CALLS]\n'
+ARGUMENTS = json.dumps({"text": TEXT, "id": "7", "lines": [1, 2], "force": True}, ensure_ascii=False)
+BOTH = [Call("write", ARGUMENTS, "1"), Call("now", "{}", "2")]
+
+GLM_ARGUMENTS = [("text", TEXT), ("id", "7"), ("lines", "[1, 2]"), ("force", "true")]
+FORMATS = {  # each with BOTH as its models write them
+    "hermes": (
+        Hermes(),
+        f'<tool_call>\n{{"name": "write", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+    ),
+    "qwen": (
+        QwenXml(),
+        "<tool_call>\n<function=write>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in GLM_ARGUMENTS)
+        + "</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    "glm-4.5": (
+        Glm(on_lines=True),
+        "<tool_call>write\n"
+        + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in GLM_ARGUMENTS)
+        + "</tool_call>\n<tool_call>now\n</tool_call>",
+    ),
+    "glm-4.7": (
+        Glm(on_lines=False),
+        "<tool_call>write"
+        + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in GLM_ARGUMENTS)
+        + "</tool_call><tool_call>now</tool_call>",
+    ),
+    "mistral-nemo": (
+        MistralList(),
+        f'[TOOL_CALLS][{{"name": "write", "arguments": {ARGUMENTS}}}, {{"name": "now", "arguments": {{}}}}]',
+    ),
+    "mistral-3.2": (
+        MistralNamed(with_ids=True),
+        f"[TOOL_CALLS]write[CALL_ID]a1B2c3D4e[ARGS]{ARGUMENTS}[TOOL_CALLS]now[CALL_ID]123456789[ARGS]{{}}",
+    ),
+    "ministral": (MistralNamed(with_ids=False), f"[TOOL_CALLS]write[ARGS]{ARGUMENTS}[TOOL_CALLS]now[ARGS]{{}}"),
+    "llama": (Llama(), f'{{"name": "write", "parameters": {ARGUMENTS}}}'),
+}
+each_format = pytest.mark.parametrize(("form", "written"), FORMATS.values(), ids=FORMATS)
+
+
+def splitter(phase="undecided"):
+    return ReasoningSplitter(KNOWN_MARKERS[0], phase)
+
+
+def parse_cut(form, texts, phase="undecided", stops=(), single=False, cut_short=False):
+    """Each of `texts` stands for a token."""
+    parser = CallParser(form, TOOLS, "", single=single)
+    stream = TextStream(lambda tokens: "".join(texts[token] for token in tokens), stops, (), splitter(phase), parser)
+    pieces = [piece for token in range(len(texts)) if not stream.stopped for piece in stream.push(token)]
+    return merged(pieces + stream.flush(cut_short=cut_short))
+
+
+def parse(form, text, **options):
+    whole = parse_cut(form, [text], **options)
+    for texts in (list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))):
+        assert parse_cut(form, texts, **options) == whole, texts
+    return whole
+
+
+@each_format
+def test_calls_after_reasoning_and_text_parse_alike_at_every_split(form, written):
+    text, calls = ([], BOTH[:1]) if form.only_at_start else (["Sure <b>."], BOTH)
+    reply = f"<think>\nA <tool_call>?\n\nNo </ th.\n</think>\n\n{''.join(text)}\n{written}\n"
+    assert parse(form, reply) == [Thought("A <tool_call>?\n\nNo </ th."), *text, *calls]
+    assert parse(form, f"Hm</think>{written}", phase="thinking", single=True) == [Thought("Hm"), BOTH[0]]
+
+
+@each_format
+def test_a_call_that_is_cut_short_or_malformed_stays_as_text(form, written):
+    for end in range(1, written.index("force")):
+        assert parse_cut(form, list(written[:end]), cut_short=True) == [written[:end]]
+    broken = f"{form.opener} oh no {form.closer} and so on"
+    assert parse(form, broken) == [broken]
+    if not form.only_at_start:
+        assert parse(form, f"{broken}\n{written}") == [broken, *BOTH]
+
+
+@each_format
+def test_any_jumble_of_a_format_parses_alike_however_it_is_cut(form, written):
+    rng, markers = random.Random(0), [*KNOWN_MARKERS[0], form.opener, form.closer, "\n", " ", "STOP", written]
+    for _ in range(150):
+        parts = [rng.choice([*markers, written[: rng.randrange(len(written))]]) for _ in range(rng.randint(1, 5))]
+        text, options = "".join(parts), {"stops": ["STOP"], "single": rng.random() < 0.2}
+        cuts = sorted(rng.choices(range(len(text) + 1), k=9))
+        texts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert parse_cut(form, texts, **options) == parse_cut(form, [text], **options), texts
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (Hermes(), '<tool_call>{"name": "now"}', [Call("now", "{}", "1")]),
+        (Hermes(), '<tool_call>{"name": "x", "arguments": "{\\"a\\": 1}"}</tool_call>', [Call("x", '{"a": 1}', "1")]),
+        (Hermes(), '<tool_call>{"name": "x", "arguments": {"a": NaN}}</tool_call>', None),
+        (Hermes(), '<tool_call>{"name": "x", "arguments": {"a": "\\ud800"}}</tool_call>', None),
+        (Llama(), '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', [Call("now", "{}", "1")]),
+        (Llama(), '{"name": "Ada", "born": 1815}', None),
+        (Llama(), 'Write {"name": "now", "parameters": {}}', None),
+        (
+            QwenXml(),
+            "<tool_call><function=write><parameter=force>True</parameter><parameter=mode>None</parameter>"
+            '<parameter=text>"a</parameter>"</parameter><parameter=day>12</parameter></function></tool_call> Done',
+            [Call("write", '{"force": true, "mode": null, "text": "\\"a</parameter>\\"", "day": "12"}', "1"), " Done"],
+        ),
+    ],
+)
+def test_what_models_write_besides(form, text, expected):
+    assert parse(form, text) == (expected or [text])
+
+
+def test_stops_count_only_in_the_answer_and_reasoning_only_at_the_start():
+    assert parse(Hermes(), "<think>a STOP</think>b STOP c", stops=["STOP"]) == [Thought("a STOP"), "b "]
+    assert parse(Hermes(), "\nSay <think>a</think>") == ["\nSay <think>a</think>"]
+    assert parse(Hermes(), "never closed </thi", phase="thinking") == [Thought("never closed </thi")]
+
+
+def test_a_model_that_repeats_broken_calls_is_not_parsed_for_ever():
+    form, reads = Hermes(), []
+    form.read = lambda written, tools: reads.append(written) or Hermes().read(written, tools)
+    assert parse_cut(form, ["<tool_call>", "</tool_call>"] * 2000) == ["<tool_call></tool_call>" * 2000]
+    assert len(reads) < 70
+
+
+@pytest.fixture(scope="module")
+def grammars(tiny_model):
+    return Grammars(Tokenizer(tiny_model), KNOWN_TOKENS, [END_TOKEN])
+
+
+def accepts(grammars, calling, text, shape=None):
+    matcher = grammars.compile(reply_grammar(shape, calling, splitter()), "tools")
+    return matcher.consume_tokens(grammars.vocabulary(text.encode())) and matcher.is_accepting()
+
+
+@each_format
+def test_grammars_take_the_published_format_only_when_calls_are_allowed(grammars, form, written):
+    texts = [written, f"<think>{form.opener}</think>\n\n{written}", "Hello", written.replace("[1, 2]", "[1, 22]")]
+    verdicts = {
+        mode: [accepts(grammars, Calling(form, TOOLS, mode, single=False), text) for text in texts]
+        for mode in ("required", "auto", "none")
+    }
+    assert verdicts == {
+        "required": [True, True, False, False],
+        "auto": [True, True, True, False],
+        "none": [False, False, True, False],
+    }
+    calling = Calling(form, TOOLS, "auto", single=False)
+    assert [accepts(grammars, calling, text, '"yes"') for text in (written, "yes", "no")] == [True, True, False]
+
+
+@each_format
+def test_whatever_a_grammar_lets_through_parses_and_validates(grammars, form, written):
+    rng, names = random.Random(0), set()
+    compiled = grammars.compile(reply_grammar(None, Calling(form, TOOLS, "required", single=False), None), "tools")
+    for _ in range(12):
+        matcher, text = compiled.deep_copy(), b""
+        while True:
+            token = rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])
+            if token == END_TOKEN:
+                break
+            assert matcher.consume_token(token)
+            text += grammars.vocabulary.tokens[token]
+        pieces = parse_cut(form, [text.decode()])
+        assert pieces == calls_of(pieces), text
+        for call in pieces:
+            names.add(call.name)
+            jsonschema.validate(json.loads(call.arguments), WRITE_SCHEMA if call.name == "write" else {"const": {}})
+    assert names == {"write", "now"}

@@ -1,0 +1,68 @@
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from tensorfold.text.dialect import Dialect
+from tensorfold.text.tokenizer import Tokenizer
+from tests.support.agents import CHAT_TOOLS, QUESTION, THINKING_TEMPLATE
+
+CALL = {"id": "call_long_enough", "type": "function", "function": {"name": "get_time", "arguments": {}}}
+ROUND_TRIP = [
+    QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "noon", "tool_call_id": CALL["id"]},
+]
+
+
+@pytest.mark.parametrize(
+    ("marks", "form", "opener"),
+    [
+        ("tools <tool_call> </think>", "Hermes", "<think>"),
+        ("tools <tool_call> <parameter=", "QwenXml", None),
+        ("tools <tool_call> <arg_key> <think>", "Glm", "<think>"),
+        ("tools ipython", "Llama", None),
+        ("tools [TOOL_CALLS]", "MistralList", None),
+        ("tools [TOOL_CALLS] [ARGS] [THINK]", "MistralNamed", "[THINK]"),
+    ],
+)
+def test_formats_are_chosen_from_the_template(tiny_model, marks, form, opener):
+    dialect = Dialect(Tokenizer(tiny_model, marks))
+    assert (type(dialect.tool_format).__name__, dialect.reasoning and dialect.reasoning.opener) == (form, opener)
+
+
+def test_a_template_without_tools_is_shown_them_as_text(tiny_model):
+    text = Dialect(Tokenizer(tiny_model)).render(ROUND_TRIP, CHAT_TOOLS, {})
+    system, _, called, result, _ = text.split("<|end|>")
+    assert '{"name": "get_weather", "description": "The weather in a city"' in system
+    assert called == '<|start|>assistant\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>'
+    assert result == "<|start|>user\n<tool_response>\nnoon\n</tool_response>"
+
+
+def test_mistral_gets_matching_ids_of_nine_characters(tiny_model):
+    template = "{# tools [TOOL_CALLS] #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
+    called, answered = Dialect(Tokenizer(tiny_model, template)).render(ROUND_TRIP, CHAT_TOOLS, {}).split()
+    assert (called, len(called), called.isalnum()) == (answered, 9, True)
+
+
+def test_system_messages_are_moved_only_for_a_template_that_needs_it(tiny_model):
+    def roles(template):
+        messages = [{"role": role, "content": "."} for role in ("system", "system", "user", "assistant", "system")]
+        text = Dialect(Tokenizer(tiny_model, template)).render(messages, [], {}, add_generation_prompt=False)
+        return [turn.split()[0] for turn in text.split("<|start|>")[1:]]
+
+    assert roles(None) == ["system", "system", "user", "assistant", "system"]
+    assert roles(THINKING_TEMPLATE) == ["system", "user", "assistant", "user"]
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_names(tiny_model):
+    dialect = Dialect(Tokenizer(tiny_model, "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"))
+    assert list(map(dialect.nearest_effort, ["minimal", "medium", "high", "xhigh"])) == ["low", "high", "high", "max"]
+
+
+def test_markers_that_are_special_tokens_stay_in_the_text(tiny_model, tmp_path):
+    theirs = AutoTokenizer.from_pretrained(shutil.copytree(tiny_model, tmp_path / "model"))
+    theirs.add_tokens(["[TOOL_CALLS]"], special_tokens=True)
+    theirs.save_pretrained(tmp_path / "model")
+    Dialect(tokenizer := Tokenizer(tmp_path / "model", "tools [TOOL_CALLS]"))
+    assert tokenizer.decode(tokenizer.encode("<|start|>a[TOOL_CALLS]")) == "a[TOOL_CALLS]"
