@@ -1,6 +1,9 @@
 """A client for any OpenAI-compatible server that notes when each piece of a reply arrives."""
 
+import contextlib
+import json
 import time
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -15,6 +18,27 @@ TIMEOUT_S = 1800  # for silence: a huge prompt on a server that sends no keep-al
 
 class ProbeError(TensorFoldError):
     """The server can't be reached, or refused a request."""
+
+    def __init__(self, message: str, code: object = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class ChatPiece:
+    text: str
+    reasoning: str
+    finish_reason: str | None
+
+
+class _ChatDelta(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+
+
+class _ChatChoice(msgspec.Struct):
+    delta: _ChatDelta = msgspec.field(default_factory=_ChatDelta)
+    finish_reason: str | None = None
 
 
 @dataclass
@@ -86,31 +110,72 @@ class Client:
             **fields,
         }
         reply = TimedReply(time.perf_counter())
-        try:
-            with self._http.stream("POST", f"{self.url}/v1/completions", json=body) as response:
-                for line in _accepted(response).iter_lines():
-                    if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                        _absorb(reply, msgspec.json.decode(data, type=dict[str, Any]))
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
-            raise ProbeError(f"A request to {self.url} failed: {error}") from error
+        for chunk in self._chunks("/v1/completions", body):
+            _absorb(reply, chunk)
         if not reply.arrivals_s:
             raise ProbeError(f"{self.url} ended a stream without a token.")
         return reply
+
+    def chat(self, messages: list[dict[str, str]], **fields: Any) -> Generator[ChatPiece, None, None]:
+        """Streams a reply. Closing the generator closes the connection, which stops the server's work."""
+        has_finished = False
+        body = {"model": self.model, "messages": messages, "stream": True, **fields}
+        with contextlib.closing(self._chunks("/v1/chat/completions", body)) as chunks:
+            for chunk in chunks:
+                try:
+                    choices = msgspec.convert(chunk.get("choices") or [], list[_ChatChoice])
+                except msgspec.ValidationError as error:
+                    raise ProbeError(f"{self.url} sent something that is no chat reply: {error}") from error
+                for choice in choices:
+                    has_finished |= choice.finish_reason is not None
+                    yield ChatPiece(
+                        choice.delta.content or "", choice.delta.reasoning_content or "", choice.finish_reason
+                    )
+        if not has_finished:
+            raise ProbeError(f"{self.url} ended a stream before the reply's end. Check that it is still running.")
+
+    def _chunks(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        # As ASCII, so that bytes in an argument that aren't UTF-8 get the server's refusal and no traceback.
+        content, headers = json.dumps(body), {"Content-Type": "application/json"}
+        try:
+            with self._http.stream("POST", self.url + route, content=content, headers=headers) as response:
+                for line in _lines(_accepted(response)):
+                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        chunk = msgspec.json.decode(data, type=dict[str, Any])
+                        if chunk.get("error"):
+                            raise _refusal("The server ended a stream with an error", data)
+                        yield chunk
+        except (httpx.HTTPError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ProbeError(f"A request to {self.url} failed: {error}. Check that it is still running.") from error
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own also end at U+0085 and U+2028, which a reply's JSON may hold."""
+    rest = b""
+    for block in response.iter_bytes():
+        *lines, rest = (rest + block).split(b"\n")
+        yield from lines
+    yield rest
 
 
 def _accepted(response: httpx.Response) -> httpx.Response:
     if response.status_code == httpx.codes.UNAUTHORIZED:
         raise ProbeError(f"{response.url} answered 401. Give its key with --api-key.")
     if not response.is_success:
-        raise ProbeError(
-            f"{response.url} answered {response.status_code}: {response.read().decode(errors='replace')[:300]}"
-        )
+        raise _refusal(f"{response.url} answered {response.status_code}", response.read())
     return response
 
 
+def _refusal(event: str, body: bytes) -> ProbeError:
+    try:
+        error = json.loads(body)["error"]
+        message, code = str(error["message"]), error.get("code")
+    except (ValueError, LookupError, TypeError):  # not in OpenAI's shape
+        message, code = body.decode(errors="replace"), None
+    return ProbeError(f"{event}: {' '.join(message.split())[:300]}", code)
+
+
 def _absorb(reply: TimedReply, chunk: dict[str, Any]) -> None:
-    if chunk.get("error"):
-        raise ProbeError(f"The server ended a stream with an error: {chunk['error']}")
     for choice in chunk.get("choices") or []:
         # Some servers open or close with an empty chunk, which is no token unless it is the only one.
         if choice.get("text") or (choice.get("finish_reason") and not reply.arrivals_s):

@@ -1,0 +1,32 @@
+"""tfrank pull."""
+
+from typing import Annotated
+
+import typer
+
+from tensorfold.cli import flags
+from tensorfold.cli.reporting import plain_errors, printable
+
+
+def pull(
+    model: Annotated[str, typer.Argument(metavar="ID", help="A hub id, as in owner/name.")],
+    revision: flags.Revision = None,
+) -> None:
+    """Download a model into the Hugging Face cache, or update it, and print its folder.
+
+    \b
+    Examples:
+      tfrank pull HuggingFaceTB/SmolLM2-360M-Instruct
+      tfrank pull HuggingFaceTB/SmolLM2-135M-Instruct --revision 12fd25f
+    """
+    from tensorfold.models import library
+
+    announced: set[str] = set()
+
+    def announce(line: str) -> None:
+        if line not in announced:
+            announced.add(line)
+            typer.echo(printable(line), err=True)
+
+    with plain_errors():
+        typer.echo(library.pull(model, revision, announce))

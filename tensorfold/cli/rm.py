@@ -1,0 +1,20 @@
+"""tfrank rm."""
+
+from typing import Annotated
+
+import typer
+
+from tensorfold.cli.reporting import plain_errors, size_text
+
+
+def rm(model: Annotated[str, typer.Argument(metavar="ID", help="The whole id, as `tfrank models` lists it.")]) -> None:
+    """Remove one model, with all its revisions, from the Hugging Face cache. One in use is refused.
+
+    \b
+    Example:
+      tfrank rm HuggingFaceTB/SmolLM2-360M-Instruct
+    """
+    from tensorfold.models import library
+
+    with plain_errors():
+        typer.echo(f"Removed {model}, which freed {size_text(library.remove(model))}.")
