@@ -2,7 +2,15 @@ import os
 
 import pytest
 
-LONGEST_FIRST = "hosts", "ray", "roce", "install", "arm", "cuda"  # so that no worker is left with one at the end
+LONGEST_FIRST = (
+    "hosts",
+    "ray",
+    "roce",
+    "install",
+    "browser",
+    "arm",
+    "cuda",
+)  # so that no worker is left with one at the end
 
 
 def pytest_addoption(parser):

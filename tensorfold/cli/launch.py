@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import resource
 import signal
 import time
@@ -11,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from tensorfold.api.console.log_tail import LogTail
 from tensorfold.cli import flags
 from tensorfold.cli.flags import option
 from tensorfold.cli.output import Output
@@ -43,6 +45,9 @@ def launch(
     host: Annotated[str, option("ADDRESS", "Where to listen.")] = "127.0.0.1",
     port: Annotated[int, option("N", "The port; 0 takes any that is free.", min=0, max=65535)] = 8080,
     api_key: Annotated[str | None, option("KEY", "A key that clients must send.", envvar="TFRANK_API_KEY")] = None,
+    allow_host: Annotated[
+        list[str] | None, option("NAME", "Another name that clients or a proxy use for the server. May be repeated.")
+    ] = None,
     drain_s: Annotated[int, option("N", "How long replies may take to finish after SIGTERM.", min=0)] = 25,
     context: flags.Context = None,
     parallel: flags.Parallel = DEFAULT_LANES,
@@ -77,7 +82,10 @@ def launch(
         settings = flags.settings_of(invocation)
         if not (api_key or "").strip() and (api_key is not None or "TFRANK_API_KEY" in os.environ):
             raise SettingsError("--api-key or TFRANK_API_KEY is empty. Give a key, or leave both out.")
-    _serve(settings, host, port, api_key and api_key.strip(), drain_s)
+        for allowed in allow_host or []:
+            if not re.fullmatch(r"\*|([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", allowed):
+                raise SettingsError(f"--allow-host takes NAME, NAME:PORT or *, and not {allowed!r}.")
+    _serve(settings, host, port, api_key and api_key.strip(), allow_host or [], drain_s)
 
 
 class _Stop(KeyboardInterrupt):
@@ -85,42 +93,46 @@ class _Stop(KeyboardInterrupt):
         self.drains = number == signal.SIGTERM
 
 
-def _serve(settings: Settings, host: str, port: int, api_key: str | None, drain_s: int) -> NoReturn:
-    started_s, output = time.monotonic(), Output()
-    logging.basicConfig(handlers=[output], format="%(message)s")
+def _serve(
+    settings: Settings, host: str, port: int, api_key: str | None, allowed_hosts: list[str], drain_s: int
+) -> NoReturn:
+    started_s, output, log_tail = time.monotonic(), Output(), LogTail(api_key)
+    logging.basicConfig(handlers=[output, log_tail], format="%(message)s")
     log.setLevel(logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a full queue has a socket for each request
-    leader = server = failure = None
+    switchboard = server = failure = None
     try:
         _on_stop_signals(_raise_stop)
         # Imported late, so that --help is quick and Ctrl-C is already ours.
         from tensorfold.api.app import build_app
         from tensorfold.api.server import HttpServer, listen, url_of
-        from tensorfold.engine.leader import Leader
+        from tensorfold.engine.switchboard import Switchboard
 
         listener = listen(host, port)
         url = url_of(listener)
-        leader = Leader(settings)
-        output.on_dropped = leader.metrics.dropped_log_lines.inc
-        server = HttpServer(build_app(leader, api_key), listener)  # /health says 503 until the model is ready
-        plan = leader.wait_until_ready().plan
+        switchboard = Switchboard(settings)
+        output.on_dropped = switchboard.metrics.dropped_log_lines.inc
+        app = build_app(switchboard, log_tail, api_key, host, allowed_hosts)
+        server = HttpServer(app, listener)  # /health says 503 until the model is ready
+        plan = switchboard.leader.wait_until_ready().plan
         gc.freeze()  # so that full collections don't stall a round walking all that start-up imported
-        output.announce(f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}")
-        leader.ended.wait()
-        status, failure = EXIT_GAVE_UP, leader.failure
+        ready = f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}"
+        log_tail.add(ready)
+        output.announce(ready)
+        status, failure = EXIT_GAVE_UP, switchboard.wait_until_ended().failure
     except _Stop as stop:
         status = EXIT_STOPPED
-        if stop.drains and leader is not None:
+        if stop.drains and switchboard is not None:
             with contextlib.suppress(_Stop):
                 log.info("Stopping once replies have finished, or in %d s. Another signal stops at once.", drain_s)
-                leader.drain(drain_s)
+                switchboard.drain(drain_s)
     except (StartError, OSError) as error:
         status, failure = EXIT_FAILED, str(error)
 
     _on_stop_signals(signal.SIG_IGN)  # what is left takes a few seconds at most
-    if leader is not None:
-        leader.close()
+    if switchboard is not None:
+        switchboard.close()
     if server is not None:
         server.stop()
     if failure is not None:

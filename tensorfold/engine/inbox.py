@@ -6,14 +6,16 @@ import threading
 import weakref
 
 from tensorfold.engine.generation import Generation
+from tensorfold.engine.history import History, RequestRow, Totals
 from tensorfold.engine.quarantine import Quarantine
-from tensorfold.errors import QueueFullError, UnavailableError
+from tensorfold.errors import QueueFullError, TensorFoldError, UnavailableError
 
 MAX_CHOICES_IN_FLIGHT = 2048
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
+        self._history = history
         self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable while there is news
         weakref.finalize(self, os.close, self.wake_fd)
         # Reentrant, since an abandoned stream cancels itself from the garbage collector.
@@ -35,17 +37,36 @@ class Inbox:
 
     def cancel(self, generation: Generation) -> None:
         with self._lock:
-            if self.retire(generation):
+            if self.retire(generation, "abandoned"):
                 self._post(generation, wanted=False)
 
-    def retire(self, generation: Generation) -> bool:
+    def abort(self, generation_id: str, error: TensorFoldError) -> bool:
+        """Cancels a request whose client still waits, and tells it why. Returns whether it was in flight."""
+        with self._lock:
+            generation = next((each for each in self.in_flight() if each.id == generation_id), None)
+            if generation is None or not self.retire(generation, "cancelled"):
+                return False
+            self._post(generation, wanted=False)
+        generation.deliver(error)
+        return True
+
+    def retire(self, generation: Generation, ending: str | None = None) -> bool:
         """Stops counting a generation. Returns whether it was in flight."""
         with self._lock:
-            return self._in_flight.pop(generation, False) is None
+            if self._in_flight.pop(generation, False) is not None:
+                return False
+            failed = any(choice.finish_reason == "error" for choice in generation.choices)
+            self._history.note_end(generation, ending or ("failed" if failed else "finished"))
+            return True
 
     def in_flight(self) -> list[Generation]:
         with self._lock:
             return list(self._in_flight)
+
+    def snapshot(self) -> tuple[list[Generation], list[RequestRow], Totals]:
+        """Those in flight, the last that ended, and the totals of all that ended. No request is in two or in none."""
+        with self._lock:
+            return self.in_flight(), list(self._history.ended_requests), self._history.ended_totals
 
     def take_news(self) -> list[tuple[Generation, bool]]:
         """Each arrival (True) and cancellation (False) since the last call, in order."""
@@ -58,14 +79,17 @@ class Inbox:
     def wake(self) -> None:
         os.eventfd_write(self.wake_fd, 1)
 
-    def close(self, reason: str) -> None:
-        """Refuses new work, and tells everyone who is waiting why. The first reason stands."""
+    def close(self, reason: str, *, only_if_idle: bool = False) -> bool:
+        """Refuses new work, and tells everyone who is waiting why. The first reason stands. Returns whether it did."""
         with self._lock:
+            if only_if_idle and self._in_flight:
+                return False
             self.closed_because = self.closed_because or reason
-            abandoned, self._in_flight = self._in_flight, {}
+            cut_off = [generation for generation in self.in_flight() if self.retire(generation, "cut off")]
             self.wake()
-        for generation in abandoned:
+        for generation in cut_off:
             generation.deliver(UnavailableError(self.closed_because))
+        return True
 
     def _post(self, generation: Generation, *, wanted: bool) -> None:
         self.wake()

@@ -6,8 +6,11 @@ import os
 import select
 import threading
 import time
+from pathlib import Path
+from typing import Literal
 
 from tensorfold.engine.forming import Formation, form
+from tensorfold.engine.history import History, Recovery
 from tensorfold.engine.inbox import Inbox
 from tensorfold.engine.launching import open_launcher
 from tensorfold.engine.metrics import Metrics
@@ -16,9 +19,11 @@ from tensorfold.engine.rounds import Rounds
 from tensorfold.engine.served import Served, read_served
 from tensorfold.engine.settings import Settings
 from tensorfold.errors import StartError, TensorFoldError, UnavailableError
+from tensorfold.models.library import hold
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.launchers.interface import Launcher
 from tensorfold.ranks.member import RankLost
+from tensorfold.ranks.step import TARGET
 
 log = logging.getLogger(__name__)
 
@@ -31,22 +36,32 @@ STOPPING = "The server is stopping."
 class Leader:
     """Starts in the background. Any thread may use it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics | None = None, history: History | None = None) -> None:
+        self.settings = settings
         self.model_name = settings.name or settings.model
         self.started_at = int(time.time())
-        self.inbox = Inbox()
-        self.metrics = Metrics()
+        self._history = history or History()
+        self.inbox = Inbox(self._history)
+        self.metrics = metrics or Metrics()
+        self.folders: list[Path] = []  # of the models, once they are found
         self.group: RankGroup | None = None
         self.formation: Formation | None = None  # the last that was ready
         self.outage: str | None = None  # why requests have to wait
         self.failure: str | None = None  # why it ended, unless it was closed
         self.ended = threading.Event()
-        self._settings, self._pid = settings, os.getpid()
-        self._activity = "Starting the ranks"
+        self.stage: Literal["ranks", "checkpoint", "weights"] = "ranks"  # of the last start or recovery
+        self.activity = "Starting the ranks"
+        self._pid = os.getpid()
         self._refusal: str | None = None  # why new requests are turned away for now
         self._is_draining = False
         self._start_is_over = threading.Event()
         threading.Thread(target=self._live, name="tensorfold-rounds", daemon=True).start()
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that is served, if the model is from the hub."""
+        is_from_hub = self.folders and not Path(self.settings.model).expanduser().is_dir()
+        return self.folders[TARGET].name if is_from_hub else None
 
     def wait_until_ready(self) -> Formation:
         self._start_is_over.wait()
@@ -61,14 +76,14 @@ class Leader:
         if reason := self.inbox.closed_because or (STOPPING if self._is_draining else self._refusal):
             raise UnavailableError(reason)
         if self.formation is None:
-            raise UnavailableError(f"Not ready yet. {self._activity}.")
+            raise UnavailableError(f"Not ready yet. {self.activity}.")
         return self.formation
 
     def require_health(self) -> None:
         """Raises UnavailableError, with the reason, unless a request would be served at once."""
         self.serving()
         if outage := self.outage:
-            raise UnavailableError(f"Recovering, since {outage}. {self._activity}.")
+            raise UnavailableError(f"Recovering, since {outage}. {self.activity}.")
 
     def drain(self, seconds: float) -> None:
         """Turns new requests away, and gives those in flight some time to finish."""
@@ -80,7 +95,7 @@ class Leader:
         if os.getpid() != self._pid:
             return  # a fork's exit must leave its parent's ranks alone
         self.inbox.close(STOPPING)
-        if self._settings.cache_dir is not None and self.formation is not None:
+        if self.settings.cache_dir is not None and self.formation is not None:
             self.ended.wait(STOP_WAIT_S)  # for the last pages to reach the disk
         if self.group is not None:
             self.group.kill()  # which also ends a step in progress
@@ -90,8 +105,8 @@ class Leader:
         """Also where a start that is no longer wanted unwinds, such as from within a download."""
         if self.inbox.closed_because is not None:
             raise UnavailableError(self.inbox.closed_because)
-        if activity != self._activity:
-            self._activity = activity
+        if activity != self.activity:
+            self.activity = activity
             log.info("%s", activity)
 
     def _live(self) -> None:
@@ -99,11 +114,12 @@ class Leader:
             cleanup.callback(self.ended.set)
             cleanup.callback(self._start_is_over.set)
             try:
-                launcher = cleanup.enter_context(contextlib.closing(open_launcher(self._settings, self._announce)))
-                roster = Roster(launcher, len(self._settings.rank_shares), self.inbox.wake)
+                launcher = cleanup.enter_context(contextlib.closing(open_launcher(self.settings, self._announce)))
+                roster = Roster(launcher, len(self.settings.rank_shares), self.inbox.wake)
                 cleanup.callback(roster.close)
+                holds = cleanup.enter_context(contextlib.ExitStack())  # released once the ranks are gone
                 cleanup.callback(self._close_group)
-                self._serve(launcher, roster)
+                self._serve(launcher, roster, holds)
             except Exception as error:
                 if self.inbox.closed_because is None:
                     if not isinstance(error, TensorFoldError | OSError):
@@ -111,9 +127,13 @@ class Leader:
                     self.failure = str(error)
             self.inbox.close(f"The server has stopped: {self.failure}")
 
-    def _serve(self, launcher: Launcher, roster: Roster) -> None:
+    def _serve(self, launcher: Launcher, roster: Roster, holds: contextlib.ExitStack) -> None:
         group = self._start_group(launcher, roster)  # first, so that a bad host shows before a long download
-        served = read_served(self._settings, self._announce)
+        self.stage = "checkpoint"
+        served = read_served(self.settings, self._announce)
+        self.folders = [Path(model.folder) for model in served.models]
+        for folder in self.folders:
+            holds.enter_context(hold(folder))  # a recovery reads them again
         rounds = Rounds(self._form(group, served, roster), self.inbox, self.metrics)
         self._start_is_over.set()
         while True:
@@ -125,8 +145,10 @@ class Leader:
             if self.inbox.closed_because is not None:
                 return
             started_s = time.monotonic()
+            self._history.recoveries.append(recovery := Recovery(time.time(), self.outage or ""))
             rounds.move_to(formation := self._recover(launcher, roster, served, rounds))
             ranks, elapsed_s = len(formation.group.members), time.monotonic() - started_s
+            recovery.ranks, recovery.took_s = ranks, round(elapsed_s, 3)
             log.info("Recovered in %.1f s on %d ranks | %s", elapsed_s, ranks, formation.plan.describe())
 
     def _recover(self, launcher: Launcher, roster: Roster, served: Served, rounds: Rounds) -> Formation:
@@ -166,20 +188,22 @@ class Leader:
                 return
 
     def _start_group(self, launcher: Launcher, roster: Roster) -> RankGroup:
+        self.stage = "ranks"
         self._close_group()
         if not (slots := roster.slots_to_start()):
             raise StartError("None can be reached.")
         group = self.group = RankGroup(launcher, slots)
         self._announce("Starting the ranks")
-        group.survey(self._settings.device, self._settings.threads, self._announce)
-        transport = group.choose_transport(self._settings.transport)
+        group.survey(self.settings.device, self.settings.threads, self._announce)
+        transport = group.choose_transport(self.settings.transport)
         if len(slots) > 1:
             log.info("Activations cross by %s, %s", *transport)
         return group
 
     def _form(self, group: RankGroup, served: Served, roster: Roster) -> Formation:
-        self.formation = form(self._settings, served, group, self._announce, is_first=self.formation is None)
-        self.metrics.watch(self.formation.lanes, self._settings.parallel)
+        self.stage = "weights"
+        self.formation = form(self.settings, served, group, self._announce, is_first=self.formation is None)
+        self.metrics.watch(self.formation.lanes, self.settings.parallel)
         roster.note_ready()
         self.outage = self._refusal = None
         return self.formation

@@ -1,26 +1,55 @@
 """What `GET /status` says."""
 
-import time
+import functools
+import itertools
 from typing import Any
 
-from tensorfold.engine.generation import Generation
+from tensorfold.engine.history import RequestRow, Totals
 from tensorfold.engine.leader import Leader
+from tensorfold.engine.switchboard import Switchboard
 from tensorfold.lanes.pages import PagePool
+from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.member import Member
+from tensorfold.transport.network import Network, roce_links
+
+MOST_RANKS_FOR_ALL_LINKS = 8  # past it only neighbours' are listed, since pairs grow as the square
 
 
-def status_of(leader: Leader) -> dict[str, Any]:
+def status_of(switchboard: Switchboard) -> dict[str, Any]:
+    switching_to, leader = switchboard.switching_to, switchboard.leader
     formation, group = leader.formation, leader.group
     pool = formation.lanes.pool if formation else PagePool(0, None)
     state = "starting" if formation is None else "recovering" if leader.outage else "ready"
+    if switching_to is not None:
+        state = "starting"
+    elif leader.inbox.closed_because:
+        state = "stopped"
+    in_flight, ended, ended_totals = leader.inbox.snapshot()
+    requests = [RequestRow.of(generation) for generation in in_flight]
     return {
         "model": leader.model_name,
-        "state": "stopped" if leader.inbox.closed_because else state,
+        "state": state,
+        "warm_up": _warm_up(leader) if state in ("starting", "recovering") else None,
+        "switching_to": switching_to,
+        "switch_failure": switchboard.switch_failure,
         "max_model_len": formation.plan.context if formation else None,
         "ranks": [_rank(member, group.transport) for member in group.members] if group else [],
+        "links": _links(group) if group else [],
         "pages": {"total": pool.total, "free": pool.free, "cached": pool.cached, "live": pool.live},
-        "requests": [_request(generation) for generation in leader.inbox.in_flight()],
+        "page_bytes": formation.plan.page_bytes if formation else None,
+        "requests": requests,
+        "ended_requests": ended,
+        "totals": functools.reduce(Totals.plus, requests, ended_totals),
+        "recoveries": list(switchboard.history.recoveries),
     }
+
+
+def _warm_up(leader: Leader) -> dict[str, str]:
+    if leader.inbox.closed_because:
+        return {"stage": "ranks", "activity": f"Stopping {leader.model_name}"}
+    stage, members = leader.stage, leader.group.members if leader.group else []
+    is_loaded = stage == "weights" and all(member.state == "ready" for member in members)
+    return {"stage": "timing" if is_loaded else stage, "activity": leader.activity}
 
 
 def _rank(member: Member, transport: str | None) -> dict[str, Any]:
@@ -36,15 +65,27 @@ def _rank(member: Member, transport: str | None) -> dict[str, Any]:
         "kernels": survey and survey.device.name,
         "threads": survey and survey.threads,
         "weight_bytes": member.weight_bytes,
+        "too_hot": member.too_hot,
     }
 
 
-def _request(generation: Generation) -> dict[str, Any]:
-    return {
-        "id": generation.id,
-        "state": "running" if any(choice.job.lane is not None for choice in generation.choices) else "queued",
-        "prompt_tokens": generation.prompt_tokens,
-        "cached_tokens": generation.cached_tokens,
-        "completion_tokens": generation.completion_tokens,
-        "age_s": round(time.monotonic() - generation.arrived_s, 3),
-    }
+def _links(group: RankGroup) -> list[dict[str, Any]]:
+    if (transport := group.transport) is None:
+        return []
+    networks = list(enumerate(survey.network for survey in group.surveys))
+    few = len(networks) <= MOST_RANKS_FOR_ALL_LINKS
+    return [
+        {"ranks": [low, high], "transport": transport, "paths": _paths(transport, lower, higher)}
+        for (low, lower), (high, higher) in (
+            itertools.combinations(networks, 2) if few else itertools.pairwise(networks)
+        )
+    ]
+
+
+def _paths(transport: str, lower: Network, higher: Network) -> list[tuple[str, str]]:
+    """The two ends of each way between two ranks. NCCL and gloo choose their own."""
+    if transport == "roce":
+        return [(ours.device, theirs.device) for ours, theirs in roce_links(lower, higher)]
+    if transport == "tcp":
+        return [(lower.addresses_for(higher)[0], higher.addresses_for(lower)[0])]
+    return []

@@ -1,0 +1,1 @@
+"""The web console: its files, and the routes that only it uses."""

@@ -1,0 +1,34 @@
+"""Serves the console's page, scripts and styles."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+FOLDER = Path(__file__).with_name("static")
+# Not the host's own table, which may lack or mistake these.
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def file_routes() -> list[Route]:
+    """A route for each file, so that no request's path ever reaches the disk."""
+    files = sorted(path for path in FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
+    return [_route("/" if path.suffix == ".html" else f"/static/{path.relative_to(FOLDER)}", path) for path in files]
+
+
+def _route(url_path: str, path: Path) -> Route:
+    async def endpoint(request: Request) -> Response:
+        return FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+    return Route(url_path, endpoint)

@@ -1,0 +1,103 @@
+"""The routes under /console, which the page calls."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tensorfold.api.console import pdf_worker
+from tensorfold.api.console.log_tail import LogTail
+from tensorfold.api.console.pdf import PdfReader
+from tensorfold.api.inference import Endpoint
+from tensorfold.api.wire import JsonResponse, parse_object, read_body
+from tensorfold.engine.checking import checked
+from tensorfold.engine.shelf import Shelf
+from tensorfold.engine.status import status_of
+from tensorfold.engine.switchboard import BusyError, Switchboard, WouldCutOffError
+from tensorfold.errors import RequestError, TensorFoldError
+
+_LIMITS = {
+    "pdf_bytes": pdf_worker.MAX_PDF_BYTES,
+    "pdf_pages": pdf_worker.MAX_PAGES,
+    "characters": pdf_worker.MAX_CHARACTERS,
+}
+
+
+class _Cancel(msgspec.Struct):
+    id: str
+
+
+class _ModelAction(msgspec.Struct):
+    model: str
+    cut_off: bool = False
+
+
+def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
+    shelf, pdf_reader = Shelf(switchboard), PdfReader()
+    run_id = secrets.token_hex(4)  # a page that outlives the server learns from it that the log starts again
+
+    async def state(request: Request) -> Response:
+        run, _, number = request.query_params.get("cursor", "").partition("-")
+        after = int(number) if run == run_id and number.isdecimal() and len(number) < 20 else 0
+        lines = log_tail.after(after)
+        cursor = f"{run_id}-{lines[-1].number if lines else after}"
+        return JsonResponse(status_of(switchboard) | {"log": lines, "cursor": cursor, "limits": _LIMITS})
+
+    async def cancel(request: Request) -> Response:
+        wanted = checked(parse_object(await read_body(request)), _Cancel)
+        # A 400, which clients don't retry.
+        error = RequestError("The request was cancelled from the server's console.", code="cancelled")
+        return JsonResponse({"cancelled": switchboard.leader.inbox.abort(wanted.id, error)})
+
+    async def pdf_text(request: Request) -> Response:
+        return JsonResponse({"text": await pdf_reader.text_of(request)})
+
+    async def models(request: Request) -> Response:
+        return JsonResponse({"models": await asyncio.to_thread(shelf.rows)})
+
+    def switch(action: _ModelAction) -> dict[str, Any]:
+        try:
+            shelf.switch(action.model, cut_off=action.cut_off)
+        except WouldCutOffError:
+            return {"switching": False, "in_flight": len(switchboard.leader.inbox.in_flight())}
+        return {"switching": True}
+
+    def check(action: _ModelAction) -> dict[str, Any]:
+        return {"newer_revision": shelf.newer_revision(action.model)}
+
+    def update(action: _ModelAction) -> dict[str, Any]:
+        shelf.update(action.model)
+        return {}
+
+    def delete(action: _ModelAction) -> dict[str, Any]:
+        return {"freed_bytes": shelf.delete(action.model)}
+
+    return [
+        Route("/console/state", state),
+        Route("/console/cancel", cancel, methods=["POST"]),
+        Route("/console/pdf-text", pdf_text, methods=["POST"]),
+        Route("/console/models", models),
+        *(
+            Route(f"/console/models/{act.__name__}", _acting(act), methods=["POST"])
+            for act in (switch, check, update, delete)
+        ),
+    ]
+
+
+def _acting(act: Callable[[_ModelAction], dict[str, Any]]) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        action = checked(parse_object(await read_body(request)), _ModelAction)
+        try:
+            return JsonResponse(await asyncio.to_thread(act, action))
+        except BusyError as error:
+            raise HTTPException(409, str(error)) from None
+        except OSError as error:
+            raise TensorFoldError(f"{action.model}: {error}") from None
+
+    return endpoint

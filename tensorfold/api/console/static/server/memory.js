@@ -1,0 +1,18 @@
+// What the ranks hold: weights, and pages of keys and values.
+
+import { h } from "../dom.js";
+import { count, size } from "../format.js";
+import { card, meter } from "../widgets.js";
+
+export function memory({ pages, page_bytes, ranks }) {
+  const weightBytes = ranks.reduce((sum, rank) => sum + rank.weight_bytes, 0);
+  const entry = (name, label) => h("tr", null,
+    h("th", { scope: "row" }, h("span.swatch", { class: name }), label),
+    h("td", null, `${count(pages[name])} pages`),
+    h("td", null, size(pages[name] * page_bytes)));
+  return card("memory", "Memory",
+    h("p.figure", null, h("strong", null, size((pages.live + pages.cached) * page_bytes)), ` of ${size(pages.total * page_bytes)} in pages a rank`),
+    meter([["live", pages.live], ["cached", pages.cached]], pages.total),
+    h("table", null, h("tbody", null, entry("live", "Requests"), entry("cached", "Prompt cache"), entry("free", "Free"))),
+    h("p.axis", null, h("span", null, "Weights on all ranks"), h("span", null, size(weightBytes))));
+}

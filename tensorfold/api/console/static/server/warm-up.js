@@ -1,0 +1,19 @@
+// How far a start, a switch or a recovery has come.
+
+import { h } from "../dom.js";
+import { card } from "../widgets.js";
+
+const STAGES = { ranks: "Start ranks", checkpoint: "Read checkpoint", weights: "Load weights", timing: "Warm up" };
+
+export function warmUp({ warm_up, state, switching_to }) {
+  if (!warm_up) return null;
+  const reached = Object.keys(STAGES).indexOf(warm_up.stage);
+  const stages = Object.values(STAGES).map((name, index) =>
+    h("li", { key: name, class: index < reached && "done", "aria-current": index === reached && "step" }, name));
+  const title = switching_to ? `Switching to ${switching_to}` : state === "recovering" ? "Recovering" : "Starting";
+  return card("warm-up", title, h("ol", null, stages), h("p.note", { role: "status" }, warm_up.activity));
+}
+
+export function switchFailure({ switch_failure, state, model }) {
+  return switch_failure && h("p.notice", { role: "alert" }, switch_failure, state === "ready" && `\nStill serving ${model}.`);
+}

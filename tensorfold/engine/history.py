@@ -1,0 +1,70 @@
+"""What the server remembers of its requests and recoveries. It outlasts ranks, and switches of the model."""
+
+import time
+from collections import deque
+
+import msgspec
+
+from tensorfold.engine.generation import Choice, Generation
+
+KEPT_REQUESTS, KEPT_RECOVERIES = 50, 20
+
+
+class RequestRow(msgspec.Struct, frozen=True):
+    id: str
+    state: str  # queued or running, and then how it ended
+    background: bool
+    prompt_tokens: int
+    prompt_tokens_done: int  # computed or cached
+    cached_tokens: int
+    completion_tokens: int
+    tokens_per_second: float
+    age_s: float
+
+    @classmethod
+    def of(cls, generation: Generation, ending: str | None = None) -> "RequestRow":
+        choices = generation.choices
+        return cls(
+            generation.id,
+            ending or ("running" if any(choice.job.lane is not None for choice in choices) else "queued"),
+            choices[0].job.background,
+            generation.prompt_tokens,
+            sum(_prompt_tokens_done(choice) for choice in choices[:: generation.choices_per_prompt]),
+            generation.cached_tokens,
+            generation.completion_tokens,
+            round(generation.tokens_per_second, 1),
+            round(time.monotonic() - generation.arrived_s, 3),
+        )
+
+
+class Totals(msgspec.Struct, frozen=True):
+    computed_prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def plus(self, row: RequestRow) -> "Totals":
+        computed = max(0, row.prompt_tokens_done - row.cached_tokens)
+        return Totals(self.computed_prompt_tokens + computed, self.completion_tokens + row.completion_tokens)
+
+
+class Recovery(msgspec.Struct):
+    began_at: float  # Unix time
+    cause: str
+    took_s: float | None = None  # these two stay None unless it succeeds
+    ranks: int | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self.ended_requests: deque[RequestRow] = deque(maxlen=KEPT_REQUESTS)
+        self.ended_totals = Totals()
+        self.recoveries: deque[Recovery] = deque(maxlen=KEPT_RECOVERIES)
+
+    def note_end(self, generation: Generation, ending: str) -> None:
+        self.ended_requests.append(row := RequestRow.of(generation, ending))
+        self.ended_totals = self.ended_totals.plus(row)
+
+
+def _prompt_tokens_done(choice: Choice) -> int:
+    if choice.picks or choice.finish_reason not in (None, "error"):
+        return len(choice.prompt)
+    return min(len(choice.prompt), choice.job.target.computed)
