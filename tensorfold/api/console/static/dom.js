@@ -55,7 +55,7 @@ function update(node, view) {
 
 /** Runs `change`, and keeps `box` scrolled to its end unless the reader has scrolled away. */
 export function followingEnd(box, change) {
-  const wasAtEnd = !box || box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
   change();
-  if (box && wasAtEnd) box.scrollTop = box.scrollHeight;
+  if (wasAtEnd) box.scrollTop = box.scrollHeight;
 }

@@ -5,6 +5,11 @@ import { jsonBody, post, request } from "../api.js";
 const ROUTE = "v1/chat/completions";
 const TITLE_SOURCE_CHARACTERS = 600;
 const MAX_TITLE_CHARACTERS = 60;
+// Without these, a small model answers the message and gives it no title.
+const TITLE_EXAMPLES = [
+  ["How long should I boil an egg?", "Boiling an egg"],
+  ["Write a shell script that renames my photos.", "Script to rename photos"],
+];
 
 const textOf = ({ content, attachments = [] }) =>
   [...attachments.map(({ name, text }) => `<file name=${JSON.stringify(name)}>\n${text}\n</file>`), content].join("\n\n").trim();
@@ -46,15 +51,20 @@ async function* chunksOf(response) {
 
 export const shortTitle = (text) => [...text.trim().split("\n", 1)[0].slice(0, 200)].slice(0, MAX_TITLE_CHARACTERS).join("").trim();
 
+const askForTitle = (text) => ({ role: "user", content: `Message: "${text}"\n\nGive that message a title of at most six words.` });
+
 export async function suggestTitle(message) {
   const opening = [message.content, ...message.attachments.map(({ text }) => text)].join("\n").slice(0, TITLE_SOURCE_CHARACTERS);
-  const content = `Write a title of at most six words for a chat that begins like this. Reply with the title alone.\n\n${opening.toWellFormed()}`;
   const { choices } = await post(ROUTE, {
-    messages: [{ role: "user", content }],
+    messages: [
+      ...TITLE_EXAMPLES.flatMap(([text, title]) => [askForTitle(text), { role: "assistant", content: title }]),
+      askForTitle(opening.toWellFormed()),
+    ],
     max_tokens: 20,
     temperature: 0,
     priority: "background",
     enable_thinking: false,
   });
-  return shortTitle(choices[0].message.content ?? "").replace(/^[\s#*"“]*(title:)?[\s*"“]*|[\s*"”.]+$/gi, "");
+  const title = shortTitle(choices[0].message.content ?? "").replace(/^[\s#*"“]*(title:)?[\s*"“]*|[\s*"”.]+$/gi, "");
+  return title.startsWith("```") ? "" : title;
 }

@@ -33,7 +33,7 @@ const question = ({ id, content, attachments }) => h("article.question", { key: 
 function reply(message, isGrowing, parse) {
   const { id, content, reasoning, error } = message;
   const facts = [
-    message.unfinished && !error && "Stopped",
+    message.unfinished && !error && "Unfinished",
     message.finishReason === "length" && "Cut at the length limit",
     message.model,
     message.tokens && plural(message.tokens, "token"),

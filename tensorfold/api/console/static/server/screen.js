@@ -15,7 +15,10 @@ const logViews = new WeakMap();
 
 onLive(() => {
   if (!live.problem) noteTotals(live.status.totals);
-  if (!screen.hidden) draw();
+  if (screen.hidden) return;
+  const lines = screen.querySelector(".lines");
+  if (lines) followingEnd(lines, draw);
+  else showServer();
 });
 
 export function showServer() {
@@ -27,7 +30,7 @@ export function showServer() {
 function draw() {
   const { status, problem } = live;
   const stale = problem && h("p.notice", { role: "alert" }, problem, status && " This is the last that it said.");
-  followingEnd(screen.querySelector(".lines"), () => render(screen, stale, status && [
+  render(screen, stale, status && [
     heading(status),
     switchFailure(status),
     warmUp(status),
@@ -35,7 +38,7 @@ function draw() {
     requests(status),
     h("div.columns", null, ranks(status), recoveries(status)),
     card("log", "Log", h("div.lines", { tabindex: 0, role: "log", "aria-label": "Log lines", "aria-live": "off" }, live.log.map(logLine))),
-  ]));
+  ]);
 }
 
 function heading(status) {

@@ -15,10 +15,10 @@ export function noteTotals(totals) {
   // A total steps back when a recovery starts a prompt again, and when the server restarts.
   const rate = (name) => (earlier ? Math.max(0, totals[name] - earlier.totals[name]) / (at_s - earlier.at_s) : 0);
   samples = samples.filter((sample) => at_s - sample.at_s <= SPAN_S);
-  samples.push({ at_s, totals, reply: rate("completion_tokens"), prompt: rate("computed_prompt_tokens") });
+  samples.push({ at_s, totals, completion: rate("completion_tokens"), prompt: rate("computed_prompt_tokens") });
 }
 
-export const throughput = () => [chart("reply", "Reply throughput"), chart("prompt", "Prompt throughput")];
+export const throughput = () => [chart("completion", "Reply throughput"), chart("prompt", "Prompt throughput")];
 
 function chart(series, title) {
   const last = samples.at(-1);

@@ -1,9 +1,10 @@
 // How far a start, a switch or a recovery has come.
 
 import { h } from "../dom.js";
-import { card } from "../widgets.js";
+import { card, iconButton } from "../widgets.js";
 
 const STAGES = { ranks: "Start ranks", checkpoint: "Read checkpoint", weights: "Load weights", timing: "Warm up" };
+let isFailureDismissed = false;
 
 export function warmUp({ warm_up, state, switching_to }) {
   if (!warm_up) return null;
@@ -15,5 +16,8 @@ export function warmUp({ warm_up, state, switching_to }) {
 }
 
 export function switchFailure({ switch_failure, state, model }) {
-  return switch_failure && h("p.notice", { role: "alert" }, switch_failure, state === "ready" && `\nStill serving ${model}.`);
+  if (!switch_failure) isFailureDismissed = false;
+  return switch_failure && !isFailureDismissed && h("div.notice.dismissible", { role: "alert" },
+    h("p", null, switch_failure, state === "ready" && `\nStill serving ${model}.`),
+    iconButton("close", "Dismiss", () => (isFailureDismissed = true)));
 }

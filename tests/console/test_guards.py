@@ -1,0 +1,87 @@
+import asyncio
+import socket
+
+import httpx
+import pytest
+from starlette.responses import Response
+
+from tensorfold.api.console.log_tail import LogTail
+from tensorfold.api.guards import Guards, own_names
+
+
+def status_for(headers, method="POST", path="/status", key=None, proxies=("llm.example.org",)):
+    async def ask():
+        guards = Guards(Response(), key, {"/"}, {"box.example.net"}, proxies)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(guards)) as client:
+            return (await client.request(method, f"http://127.0.0.1:8080{path}", headers=headers)).status_code
+
+    return asyncio.run(ask())
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        "localhost:8080",
+        "192.168.1.7",
+        "[::1]:80",
+        "[::ffff:10.0.0.1]",
+        "spark",
+        "spark.local.",
+        "BOX.example.net:80",
+        "llm.example.org",
+    ],
+)
+def test_addresses_private_names_and_our_own_names_are_answered(host):
+    assert status_for({"Host": host, "Origin": f"http://{host}"}) == 200
+
+
+@pytest.mark.parametrize(
+    "host", ["other.example:8080", "localhost.other.example", "127.0.0.1.other.example", "a.notlocal"]
+)
+def test_a_name_that_another_site_could_own_is_refused_unless_all_are_allowed(host):
+    rebound = {"Host": host, "Origin": f"http://{host}", "Sec-Fetch-Site": "same-origin"}
+    assert status_for(rebound) == status_for(rebound, "GET", "/") == 403
+    assert status_for(rebound, proxies=["*"]) == 200
+
+
+def test_own_names_include_the_search_domains(tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "box")
+    (config := tmp_path / "resolv.conf").write_text("# search no.example\n\nsearch a.example b.example\n")
+    assert own_names(config) == {"box", "box.a.example", "box.b.example"}
+    assert own_names(tmp_path / "missing") == {"box"}
+
+
+@pytest.mark.parametrize(
+    ("method", "headers", "status"),
+    [
+        ("POST", {}, 200),
+        ("POST", {"Origin": "https://llm.example.org"}, 200),
+        ("POST", {"Origin": "https://unnamed-proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
+        ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
+        ("POST", {"Origin": "https://other.example"}, 403),
+        ("POST", {"Origin": "http://127.0.0.1:9090"}, 403),
+        ("POST", {"Origin": "https://llm.example.org:8443"}, 403),
+        ("POST", {"Origin": "null"}, 403),
+        ("POST", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 403),
+        ("GET", {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "script"}, 403),
+    ],
+)
+def test_only_our_own_pages_and_other_programs_get_in(method, headers, status):
+    assert status_for(headers, method, proxies=["llm.example.org", "*"]) == status
+
+
+def test_the_key_comes_in_either_header():
+    right = [{"Authorization": "bearer sésame"}, {"x-api-key": "sésame", "Authorization": "Basic proxy"}]
+    wrong = [{}, {"x-api-key": "sésam"}, {"Authorization": "Basic sésame"}, {"Authorization": "Bearer"}]
+    statuses = [
+        status_for({name: value.encode() for name, value in each.items()}, key="sésame") for each in right + wrong
+    ]
+    assert statuses == [200] * 2 + [401] * 4
+    assert status_for({}, "GET", "/", key="sésame") == 200
+
+
+def test_the_log_hides_the_key_even_where_a_long_line_is_cut():
+    tail = LogTail("open-sesame")
+    tail.add("KEY=open-sesame \udcff")
+    tail.add("x" * 3995 + "open-sesame")
+    assert [line.text.lstrip("x") for line in tail.after(0)] == ["KEY=[API key] \\udcff", "[API "]

@@ -1,0 +1,46 @@
+import contextlib
+import gc
+
+import pytest
+
+from tensorfold.engine.settings import Settings
+from tensorfold.engine.switchboard import BusyError, Switchboard
+from tensorfold.errors import UnavailableError
+
+
+@pytest.fixture
+def switchboard(tiny_model):
+    settings = Settings(model=str(tiny_model), name="first", context=64, quantize="int8", parallel=2, temperature=0.5)
+    with contextlib.closing(Switchboard(settings)) as switchboard:
+        switchboard.leader.wait_until_ready()
+        yield switchboard
+    gc.unfreeze()
+
+
+def test_the_launched_models_own_flags_stay_with_it(switchboard):
+    other = Settings(model="owner/other", revision="abc", parallel=2, temperature=0.5)
+    assert switchboard.settings_for("owner/other", "abc") == other
+    assert switchboard.settings_for(switchboard.launched.model, None) == switchboard.launched
+
+
+def test_a_stop_in_the_middle_of_a_switch_starts_no_other_leader(switchboard):
+    old = switchboard.leader
+    with switchboard._changed:  # which holds the switch back
+        switchboard.switch(switchboard.launched, cut_off=False)
+        with pytest.raises(BusyError):
+            switchboard.switch(switchboard.launched, cut_off=True)
+        switchboard.close()
+    assert switchboard.wait_until_ended() is old
+    with pytest.raises(UnavailableError, match="stopping"):
+        switchboard.switch(switchboard.launched, cut_off=True)
+
+
+def test_the_server_ends_with_the_reason_if_the_way_back_fails_too(tiny_model, tmp_path):
+
+    (template := tmp_path / "template").write_text("{{ messages }}")
+    with contextlib.closing(Switchboard(Settings(model=str(tiny_model), chat_template=str(template)))) as switchboard:
+        switchboard.leader.wait_until_ready()
+        template.unlink()
+        switchboard.switch(switchboard.settings_for(str(tmp_path), None), cut_off=False)
+        assert str(template) in switchboard.wait_until_ended().failure
+        assert "needs safetensors weights" in switchboard.switch_failure
