@@ -1,7 +1,8 @@
 """Tools and reasoning in chat completions."""
 
+import itertools
 import json
-import os
+import operator
 
 import jsonschema
 import pytest
@@ -80,7 +81,7 @@ def test_tool_turns_take_their_shared_prefix_from_the_cache(request, model, retu
             messages.append({"role": "user", "content": f"And then? {REAL_TEXT[200:300]}"})
         prompt = server.http.post("/tokenize", json={"messages": messages, "tools": CHAT_TOOLS}).json()["tokens"]
         reply = whole(server, messages=messages, tools=CHAT_TOOLS, tool_choice=FORCE_WEATHER, seed=turn)
-        if shared := len(os.path.commonprefix([prompt, earlier])):
+        if shared := len(list(itertools.takewhile(bool, map(operator.eq, prompt, earlier)))):
             shares.append(reply.usage.prompt_tokens_details.cached_tokens / shared)
         message, earlier = reply.choices[0].message.to_dict(), prompt
         if not returns_reasoning:

@@ -14,7 +14,9 @@ QUESTION = {"role": "user", "content": "How is the weather in Paris?"}
 # It drops the reasoning from before the user's last message, and takes a system message only at the start.
 THINKING_TEMPLATE = """
 {%- set state = namespace(last_user=0) %}
-{%- for message in messages %}{% if message.role == 'user' %}{% set state.last_user = loop.index %}{% endif %}{% endfor %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{% set state.last_user = loop.index %}{% endif %}
+{%- endfor %}
 {%- if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}
 {%- for message in messages %}
     {%- if message.role == 'system' and not loop.first %}{{ raise_exception('A late system message') }}{% endif -%}
