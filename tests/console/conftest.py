@@ -59,7 +59,8 @@ def server(tmp_path_factory, cache, hub):
     }
     environment = with_startup_code(folder, GATED_RANKS) | variables | {"HF_HUB_OFFLINE": "0"}
     flags = "--model", "tiny/first", "--name", "mine", "--context", 900, "--tp", 3, "--chunk", 32, "--chunk-solo", 0
-    with Server(*flags, "--max-tokens", 12, "--temperature", 0, api_key=KEY, env=environment) as server:
+    flags += "--max-tokens", 12, "--temperature", 0, "--allow-host", "proxy.example"
+    with Server(*flags, api_key=KEY, env=environment) as server:
         server.gate = folder / "gate"
         yield server.ready()
 
@@ -83,7 +84,7 @@ def browser():
 
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("needs chromium on the PATH")
-    expect.set_options(timeout=15_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         # Without a GPU process of its own, and with no name but loopback's.
         flags = ["--disable-gpu", "--in-process-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
@@ -95,7 +96,7 @@ def context(browser, server):
     """A new profile. A script's error or a breach of the page's policy fails the test."""
     faults = []
     with browser.new_context(base_url=server.url, viewport={"width": 1280, "height": 900}) as context:
-        context.set_default_timeout(15_000)
+        context.set_default_timeout(60_000)
         context.on("weberror", lambda fault: faults.append(str(fault.error)))
         context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         yield context

@@ -104,6 +104,7 @@ def test_another_sites_page_cant_post_to_the_server_or_frame_it(browser, server)
             button(page, "Go").click()
         assert posted.value.status == framed.value.status == 403
     assert server.http.get("/status", headers={"Host": "other.example"}).status_code == 403
+    assert server.http.get("/status", headers={"Host": "proxy.example"}).status_code == 200
     assert "frame-ancestors 'none'" in server.http.get("/").headers["content-security-policy"]
 
 
@@ -259,6 +260,7 @@ def test_chats_are_grouped_pinned_searched_renamed_and_deleted(page):
     expect(titles(page)).to_have_text(["dates"])
     page.get_by_role("searchbox").clear()
 
+    page.clock.pause_at(datetime(2030, 3, 10, 13))  # so that the offer to undo stays
     for undo in (True, False):
         button(page, "Select").click()
         for title in ("apples", "plums"):
@@ -324,14 +326,17 @@ def model_row(page, name):
 
 
 def test_a_model_is_deleted_without_a_question_unless_it_is_in_use(page, server, cache):
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
     page.goto("/#models")
     folder = cache / "models--tiny--spare"
     size_kib = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1024
     expect(model_row(page, "tiny/spare")).to_contain_text(f"{size_kib:.0f} KiB")
-    for choice in ("Undo", "Dismiss"):
-        assert folder.exists()
-        button(page, "Delete: tiny/spare").click()
-        button(page, choice).click()
+    button(page, "Delete: tiny/spare").click()
+    button(page, "Undo").click()
+    button(page, "Delete: tiny/spare").click()
+    assert folder.exists()
+    page.clock.fast_forward(8000)
     expect(page.get_by_role("heading", level=2)).to_have_text(["tiny/broken", "tiny/first", "tiny/second"])
     wait_for(lambda: not folder.exists())
 
@@ -381,6 +386,18 @@ def test_a_model_is_updated_and_switched_to_with_a_question_about_work_in_flight
     assert server.http.post("/v1/completions", json={"prompt": "Hello"}).is_success
     go(page, "Server")
     expect(region(page, "Requests").locator(".pill")).to_contain_text(["finished", "cut off"])
+
+
+@pytest.mark.thorough
+def test_the_served_model_is_updated_and_reloaded(page, server, hub, tmp_path):
+    served = next(model["id"] for model in server.http.get("/console/models").json()["models"] if model["serving"])
+    hub.publish(served, save_model(tmp_path, num_hidden_layers=5))
+    weight_bytes = server.status()["ranks"][0]["weight_bytes"]
+    page.goto("/#models")
+    for name in ("Check for updates", f"Update: {served}", f"Reload: {served}"):
+        button(page, name).click()
+    expect(model_row(page, served).locator(".pill")).to_have_text(["Serving"])
+    assert server.status()["ranks"][0]["weight_bytes"] > weight_bytes
 
 
 def test_every_screen_fits_a_phone_and_follows_the_theme(page):

@@ -4,6 +4,7 @@ import gc
 import pytest
 
 from tensorfold.engine.settings import Settings
+from tensorfold.engine.status import status_of
 from tensorfold.engine.switchboard import BusyError, Switchboard
 from tensorfold.errors import UnavailableError
 
@@ -15,6 +16,12 @@ def switchboard(tiny_model):
         switchboard.leader.wait_until_ready()
         yield switchboard
     gc.unfreeze()
+
+
+def test_status_names_both_ends_of_a_tcp_link(tiny_model):
+    with contextlib.closing(Switchboard(Settings(model=str(tiny_model), tp=2, transport="tcp"))) as switchboard:
+        switchboard.leader.wait_until_ready()
+        assert status_of(switchboard)["links"] == [{"ranks": [0, 1], "transport": "tcp", "paths": [("127.0.0.1",) * 2]}]
 
 
 def test_the_launched_models_own_flags_stay_with_it(switchboard):
