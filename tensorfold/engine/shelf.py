@@ -26,7 +26,7 @@ class ShelfRow(msgspec.Struct, frozen=True):
     in_use: bool  # by any server on this host
     serving: bool
     serving_older: bool  # than what is on disk
-    download: Download | None
+    download: Download | None = None
 
 
 class Shelf:
@@ -38,6 +38,7 @@ class Shelf:
         self._lock = threading.Lock()  # so that nothing starts to use a model while it is being deleted
 
     def rows(self) -> list[ShelfRow]:
+        downloads = dict(self._downloads)  # first, so that one that ends meanwhile can't look done at the old revision
         rows = [
             self._row(model.id, model.size_bytes, model.revision, model.problem, in_use=model.in_use)
             for model in library.stored_models()
@@ -46,6 +47,7 @@ class Shelf:
         if (folder := Path(launched).expanduser()).is_dir():
             size_bytes = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
             rows.append(self._row(launched, size_bytes, None, None, in_use=False))
+        rows = [msgspec.structs.replace(row, download=downloads.get(row.id)) for row in rows]
         return sorted(rows, key=lambda row: row.id.lower())
 
     def switch(self, model: str, *, cut_off: bool) -> None:
@@ -83,9 +85,7 @@ class Shelf:
         serving = model == leader.settings.model
         is_pinned = self._switchboard.settings_for(model, revision).revision != revision
         older = serving and not is_pinned and leader.revision not in (None, revision)
-        return ShelfRow(
-            model, size_bytes, revision, problem, in_use or serving, serving, older, self._downloads.get(model)
-        )
+        return ShelfRow(model, size_bytes, revision, problem, in_use or serving, serving, older)
 
     def _find(self, model: str) -> ShelfRow:
         for row in self.rows():

@@ -1,12 +1,16 @@
 import contextlib
 import gc
+import threading
 
 import pytest
 
 from tensorfold.engine.settings import Settings
+from tensorfold.engine.shelf import Shelf
 from tensorfold.engine.status import status_of
 from tensorfold.engine.switchboard import BusyError, Switchboard
 from tensorfold.errors import UnavailableError
+from tensorfold.models import library
+from tests.support.server import wait_for
 
 
 @pytest.fixture
@@ -28,6 +32,22 @@ def test_the_launched_models_own_flags_stay_with_it(switchboard):
     other = Settings(model="owner/other", revision="abc", parallel=2, temperature=0.5)
     assert switchboard.settings_for("owner/other", "abc") == other
     assert switchboard.settings_for(switchboard.launched.model, None) == switchboard.launched
+
+
+def test_a_download_that_ends_during_a_listing_is_not_shown_as_done_at_the_old_revision(switchboard, monkeypatch):
+    def list_while_it_ends():
+        may_end.set()
+        wait_for(lambda: not any(thread.name == "tensorfold-update" for thread in threading.enumerate()))
+        return old
+
+    old, may_end = [library.StoredModel("owner/other", 1, "old", 0, False, None)], threading.Event()
+    monkeypatch.setattr(library, "stored_models", lambda: old)
+    monkeypatch.setattr(library, "pull", lambda *arguments: may_end.wait())
+    (shelf := Shelf(switchboard)).update(old[0].id)
+    with pytest.raises(BusyError, match="being updated"):
+        shelf.delete(old[0].id)
+    monkeypatch.setattr(library, "stored_models", list_while_it_ends)
+    assert [row.revision for row in shelf.rows() if row.download] == ["old"]
 
 
 def test_a_stop_in_the_middle_of_a_switch_starts_no_other_leader(switchboard):

@@ -15,12 +15,15 @@ let models = null;
 let problem = null;
 let listedFor = null;
 let listings = 0;
+let isListing = false;
 
 export async function showModels() {
   const listing = ++listings;
+  isListing = true;
   const answer = await get("console/models").catch((error) => ({ models, problem: error.message }));
   if (listing !== listings) return;
   ({ models, problem } = answer);
+  isListing = false;
   draw();
 }
 
@@ -28,7 +31,7 @@ onLive(() => {
   if (screen.hidden) return;
   // Listing walks the disk, so it is done only when something may have changed.
   const situation = JSON.stringify([live.problem, live.status?.model, live.status?.state, live.status?.switching_to]);
-  if (situation !== listedFor || models?.some(isDownloading)) showModels();
+  if (situation !== listedFor || (!isListing && models?.some(isDownloading))) showModels();
   listedFor = situation;
   draw();
 });
