@@ -10,7 +10,7 @@ from tensorfold.cli.reporting import plain_errors, print_json, printable, size_t
 
 
 def models(json: flags.Json = False) -> None:
-    """List the models in the Hugging Face cache, and say which can't be served and why.
+    """List the models in the Hugging Face cache. Says which can't be served, and why.
 
     \b
     Examples:

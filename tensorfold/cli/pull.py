@@ -12,12 +12,12 @@ def pull(
     model: Annotated[str, typer.Argument(metavar="ID", help="A hub id, as in owner/name.")],
     revision: flags.Revision = None,
 ) -> None:
-    """Download a model into the Hugging Face cache, or update it, and print its folder.
+    """Download or update a model in the Hugging Face cache. Prints its folder.
 
     \b
     Examples:
       tfrank pull HuggingFaceTB/SmolLM2-360M-Instruct
-      tfrank pull HuggingFaceTB/SmolLM2-135M-Instruct --revision 12fd25f
+      tfrank pull owner/name --revision v1.0
     """
     from tensorfold.models import library
 

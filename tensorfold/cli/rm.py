@@ -8,7 +8,7 @@ from tensorfold.cli.reporting import plain_errors, size_text
 
 
 def rm(model: Annotated[str, typer.Argument(metavar="ID", help="The whole id, as `tfrank models` lists it.")]) -> None:
-    """Remove one model, with all its revisions, from the Hugging Face cache. One in use is refused.
+    """Remove a model from the Hugging Face cache. All its revisions go, and one in use is refused.
 
     \b
     Example:

@@ -1,6 +1,7 @@
 """Finds the folder that `--model` names, downloading it from the Hugging Face Hub if need be."""
 
 import contextlib
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -59,6 +60,8 @@ def download(
 
 def commit_of(model: str, revision: str | None) -> str:
     """What the hub has now under this branch, tag or commit."""
+    if revision is not None and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
     with _plain_errors(model, revision):
         return str(huggingface_hub.model_info(model, revision=revision, timeout=_ANSWER_TIMEOUT_S).sha)
 
