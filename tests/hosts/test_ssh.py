@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 import socket
@@ -24,6 +25,9 @@ from tests.support.streams import Streams
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(600)]
 
 SHARD_BYTES = 269e6 / 3
+COMPILER_CACHE = {
+    name: os.environ[name] for name in ("CCACHE_DIR", "CMAKE_CXX_COMPILER_LAUNCHER") if name in os.environ
+}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +40,8 @@ def lab(tmp_path_factory, leaders_model):
             lab.cable(name, "bridge0", "172.17.0.1/16", "switch", f"stub-{name}")
         lab.start_sshd("a")
         lab.start_sshd("b", hidden=[leaders_model.parent])
-        lab.start_sshd("c", {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": wheels}, hidden=[leaders_model.parent, sys.prefix])
+        to_install = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": wheels, **COMPILER_CACHE}
+        lab.start_sshd("c", to_install, hidden=[leaders_model.parent, sys.prefix])
         with lab.inside("a"):
             yield lab
 
