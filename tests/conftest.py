@@ -2,15 +2,8 @@ import os
 
 import pytest
 
-LONGEST_FIRST = (
-    "hosts",
-    "ray",
-    "roce",
-    "install",
-    "browser",
-    "arm",
-    "cuda",
-)  # so that no worker is left with one at the end
+# So that no worker is left with one at the end.
+LONGEST_FIRST = "hosts", "ray", "roce", "install", "browser", "arm", "cuda"
 
 
 def pytest_addoption(parser):

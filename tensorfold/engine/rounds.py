@@ -41,7 +41,8 @@ class Rounds:
                 self._read_news()
                 scheduler.prompts_paused = group.too_hot
                 if scheduler.has_work:
-                    scheduler.run_round(self._absorb)
+                    if not scheduler.run_round(self._absorb):
+                        self._deliver()
                     continue
                 self._deliver()
                 if should_form_anew() and not self._owners:

@@ -61,12 +61,12 @@ class Scheduler:
             self._ahead = None
         self._disk.save(then_wait=True)
 
-    def run_round(self, report: Callable[[Progress], None] = lambda progress: None) -> None:
-        """Progress is reported before any further step, in which the ranks might be lost."""
+    def run_round(self, report: Callable[[Progress], None] = lambda progress: None) -> bool:
+        """Says whether it ran a step. Progress is reported before any further one, in which the ranks might be lost."""
         started_s = self._stepper.clock_s()
         this = self._ahead or self._start_round()
         if not this.parts:
-            return  # lanes are being restored, wait for masks, or had to yield
+            return False  # lanes are being restored, wait for masks, or had to yield
         self._ahead = self._start_next_round_early(this)
         for progress in self._absorb(this, self._stepper.finish()):
             report(progress)
@@ -75,6 +75,7 @@ class Scheduler:
             for source in self._sources:
                 source.follow(following)
         self._filler.spent(self._stepper.clock_s() - started_s, had_streams=len(this.parts) > len(this.prompt_rows))
+        return True
 
     def _start_round(self) -> _Round:
         streams, prompt_rows, masks = self._plan()

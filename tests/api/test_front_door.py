@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.server import wait_for
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 SOUND = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 ENDLESS = {"prompt": "Once upon a time", "max_tokens": 2000, "ignore_eos": True}
 POISON = [
@@ -51,14 +51,14 @@ POISON = [
     (CHAT, {"guided_regex": "a"}, "guided_regex"),
     (CHAT, {"reasoning_effort": "heroic"}, "reasoning_effort"),
     (COMPLETIONS, {"tools": [{"function": {"name": "a"}}]}, "tools"),
-    ("/v1/responses", {}, "input"),
-    ("/v1/responses", {"input": "a " * 3000}, "input"),
-    ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-    ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0]"),
-    ("/v1/responses", {"input": [{"type": "item_reference"}]}, "input[0]"),
-    ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
+    (RESPONSES, {}, "input"),
+    (RESPONSES, {"input": "a " * 3000}, "input"),
+    (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0]"),
+    (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0]"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
     (
-        "/v1/responses",
+        RESPONSES,
         {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
         "text.format",
     ),
@@ -99,7 +99,7 @@ def story(server):
 def test_bad_fields_are_named_and_disturb_no_other_stream(server):
     expected, bystander = logprobs_of(story(server)), story(server)
     for route, fields, named in POISON:
-        response = server.http.post(route, json=SOUND | fields)
+        response = server.http.post(route, json=fields if route == RESPONSES else SOUND | fields)
         error = response.json()["error"]
         assert (response.status_code, error["param"], error["type"]) == (400, named, "invalid_request_error"), fields
         assert named in error["message"]

@@ -12,7 +12,14 @@ from tests.support.agents import CHAT_TOOLS, QUESTION, THINKING_TEMPLATE
 from tests.support.checkpoints import save_model
 from tests.support.exactness import always_draft, bits
 
-CALLS = {"tools": CHAT_TOOLS, "tool_choice": "required", "thinking_budget": 9, "max_tokens": 200, "logprobs": 1}
+CALLS = {
+    "tools": CHAT_TOOLS,
+    "tool_choice": "required",
+    "thinking_budget": 9,
+    "max_tokens": 200,
+    "parallel_tool_calls": False,
+    "logprobs": 1,
+}
 
 
 @pytest.fixture(scope="module")
