@@ -1,5 +1,6 @@
 """The grammar of a whole reply: reasoning, and then calls or an answer of some shape."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,11 +8,13 @@ from typing import Literal
 import llguidance
 
 from tensorfold.errors import RequestError
+from tensorfold.text.grammar_trial import is_safe_to_compile
 from tensorfold.text.lark import ANYTHING, Rules, either, literal, plain_problem, text_without
 from tensorfold.text.reasoning import ReasoningSplitter
 from tensorfold.text.tokenizer import Tokenizer
 from tensorfold.text.tools.format import Tool, ToolFormat
 
+KEPT_GRAMMARS = 16  # since an agent sends the same tools with each turn
 _SPACE = "/\\s*/"
 
 
@@ -78,11 +81,14 @@ class Grammars:
         self._native = None
         if ends := self.vocabulary.end_tokens:
             self._native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.vocabulary), eos_token=ends)
+        self.compile = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, grammar: str, field: str) -> llguidance.LLMatcher:
-        """It can take a second, though without the GIL."""
+    def _compile(self, grammar: str, field: str) -> llguidance.LLMatcher:
+        """It can take seconds, though without the GIL. The result is shared, so advance only copies of it."""
         if self._native is None:
             raise RequestError(f"{field}: This model has no end token, so no reply could end where it must.", field)
+        if not is_safe_to_compile(grammar):
+            raise RequestError(f"{field}: It is too large or too deep to compile. Simplify it.", field)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._native, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()

@@ -9,6 +9,7 @@ from tests.support.server import wait_for
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 SOUND = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 ENDLESS = {"prompt": "Once upon a time", "max_tokens": 2000, "ignore_eos": True}
+CHAIN = {str(link): {"allOf": [{"$ref": f"#/$defs/{link + 1}"}, {"type": "object"}]} for link in range(20000)}
 POISON = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role"),
@@ -48,6 +49,7 @@ POISON = [
     (CHAT, {"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "structured_outputs.json"),
     (CHAT, {"structured_outputs": {"json": {"$ref": "#/$defs/absent"}}}, "structured_outputs.json"),
     (CHAT, {"structured_outputs": {"json": {}, "regex": "a"}}, "structured_outputs.regex"),
+    (CHAT, {"structured_outputs": {"json": {"$ref": "#/$defs/0", "$defs": CHAIN}}}, "structured_outputs.json"),
     (CHAT, {"guided_regex": "a"}, "guided_regex"),
     (CHAT, {"reasoning_effort": "heroic"}, "reasoning_effort"),
     (COMPLETIONS, {"tools": [{"function": {"name": "a"}}]}, "tools"),

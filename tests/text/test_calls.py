@@ -161,7 +161,7 @@ def grammars(tiny_model):
 
 
 def accepts(grammars, calling, text, shape=None):
-    matcher = grammars.compile(reply_grammar(shape, calling, splitter()), "tools")
+    matcher = grammars.compile(reply_grammar(shape, calling, splitter()), "tools").deep_copy()
     return matcher.consume_tokens(grammars.vocabulary(text.encode())) and matcher.is_accepting()
 
 
