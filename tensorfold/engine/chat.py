@@ -12,7 +12,9 @@ from tensorfold.text.pieces import Call
 
 IMAGE_TYPES = "image_url", "image", "input_image"
 TEXT_TYPES = "text", "input_text", "output_text"
+FILE_TYPES = "file", "input_file", "document"
 IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+FILE_PLACEHOLDER = "[A file was here. This model reads only text.]"
 # Claude Code's. It changes with every request, so no prompt would start as the last did.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
@@ -63,17 +65,19 @@ def call_in_message(call: Call) -> dict[str, Any]:
 def template_messages(chat: Chat) -> list[dict[str, Any]]:
     """Messages as chat templates expect them: plain text, arguments as objects, and `system` for `developer`.
 
-    An image that the user has just sent is refused. Any other becomes a placeholder, so that a screenshot from a tool
-    doesn't end an agent's conversation.
+    An image or a file that the user has just sent is refused. Any other becomes a placeholder, so that a screenshot
+    from a tool doesn't end an agent's conversation.
     """
     newest = max((index for index, message in enumerate(chat.messages) if message.role == "user"), default=None)
+    if newest and chat.messages[newest - 1].role == "tool":
+        newest = None  # this is how agents pass on a tool's image where a result can hold only text
     shown = []
     for index, message in enumerate(chat.messages):
         role = "system" if message.role == "developer" else message.role
         field = chat.origins[index] if chat.origins else f"messages[{index}].content"
         if message.content is None and role != "assistant":
             raise RequestError(f"{field}: It is required.", field)
-        texts = texts_of(message.content or "", field, refuses_images=index == newest)
+        texts = texts_of(message.content or "", field, is_new=index == newest)
         if role == "system" and any(map(_BILLING_LINE.match, texts)):
             texts = [rest for text in texts if (rest := _BILLING_LINE.sub("", text))]
             if not texts:
@@ -88,13 +92,13 @@ def template_messages(chat: Chat) -> list[dict[str, Any]]:
     return shown
 
 
-def texts_of(content: Content, field: str, *, refuses_images: bool) -> list[str]:
+def texts_of(content: Content, field: str, *, is_new: bool) -> list[str]:
     if isinstance(content, str):
         return [content]
     texts = []
     for index, part in enumerate(content):
-        if part.type in IMAGE_TYPES and not refuses_images:
-            texts.append(IMAGE_PLACEHOLDER)
+        if part.type in IMAGE_TYPES + FILE_TYPES and not is_new:
+            texts.append(IMAGE_PLACEHOLDER if part.type in IMAGE_TYPES else FILE_PLACEHOLDER)
         elif part.type in TEXT_TYPES and part.text is not None:
             texts.append(part.text)
         elif part.type == "refusal":

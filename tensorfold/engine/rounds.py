@@ -1,5 +1,6 @@
 """The round loop: take in news, run a round, and pass its tokens on."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -14,6 +15,8 @@ from tensorfold.lanes.job import STRIKES_OF_A_SUSPECT, Job, Progress
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.member import Cause, RankLost
 from tensorfold.ranks.step import DiskWork, Outcome, Part, Restored
+
+log = logging.getLogger(__name__)
 
 
 class Rounds:
@@ -123,7 +126,11 @@ class Rounds:
         if progress.finish_reason == "length" and progress.job in self._cut_short:
             return self._fail(generation, self._no_longer_fits())
         self._time_tokens(generation, choice)
-        delta = choice.absorb(progress)
+        try:
+            delta = choice.absorb(progress)
+        except Exception:  # the parsers read whatever a model writes, and one reply must not end the others
+            log.exception("A reply could not be parsed")
+            return self._fail(generation, TensorFoldError("The server hit a bug. Its log has the details."))
         self._undelivered.append((generation, delta))
         if delta.finish_reason is not None:
             self._drop_choice(choice)

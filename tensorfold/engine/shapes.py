@@ -11,6 +11,7 @@ from tensorfold.text import lark
 
 class JsonSchema(msgspec.Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -34,7 +35,8 @@ def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | 
     if wanted is not None and wanted.type == "json_schema":
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise RequestError("response_format: It has no schema.", "response_format")
-        shapes.append(("response_format", lark.json_value(wanted.json_schema.schema, strict=True)))
+        strict = wanted.json_schema.strict is not False
+        shapes.append(("response_format", lark.json_value(wanted.json_schema.schema, strict=strict)))
     if structured is not None and structured.json is not None:
         shapes.append(("structured_outputs.json", lark.json_value(structured.json, strict=True)))
     if structured is not None and structured.regex is not None:

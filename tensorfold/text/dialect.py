@@ -38,6 +38,7 @@ class Dialect:
         self._efforts = [effort for effort in EFFORTS[1:] if re.search(f"['\"]{effort}['\"]", template)]
         self._takes_later_system = self._shows_second_to_last("system", "user", "assistant", "system", "user")
         self._takes_users_in_a_row = self._shows_second_to_last("user", "user")
+        self._takes_user_after_tool = self._shows_second_to_last("user", "assistant", "tool", "user")
         tokenizer.keep_in_text({*self.tool_format.special_tokens, *(self.reasoning or ())})
 
     def nearest_effort(self, effort: Effort) -> Effort:
@@ -57,26 +58,33 @@ class Dialect:
             messages, tools = _with_tools_as_text(messages, tools), []
         elif isinstance(self.tool_format, MistralList | MistralNamed):
             messages = [_with_short_ids(message) for message in messages]
+        elif self.tool_format.separator is None:
+            messages = _with_calls_one_by_one(messages)
         return self._tokenizer.render_chat(
             self._in_order(messages), variables, tools=tools, add_generation_prompt=add_generation_prompt
         )
 
     def _in_order(self, messages: Sequence[Message]) -> list[Message]:
-        """Agents send several system messages, and several of the user's in a row. Many templates take neither."""
+        """Agents send several system messages, and the user's after another or a result. Some templates refuse."""
         ordered: list[Message] = []
         for message in messages:
             last_role = ordered[-1]["role"] if ordered else None
             if message["role"] == "system" and last_role not in (None, "system") and not self._takes_later_system:
                 message = {**message, "role": "user"}
             may_repeat = {"system": self._takes_later_system, "user": self._takes_users_in_a_row}
-            if message["role"] == last_role and not may_repeat.get(message["role"], True):
+            joins_result = (last_role, message["role"]) == ("tool", "user") and not self._takes_user_after_tool
+            if joins_result or (message["role"] == last_role and not may_repeat.get(message["role"], True)):
                 ordered[-1] = {**ordered[-1], "content": f"{ordered[-1]['content']}\n\n{message['content']}"}
             else:
                 ordered.append(message)
         return ordered
 
     def _shows_second_to_last(self, *roles: str) -> bool:
-        messages = [{"role": role, "content": "Hello"} for role in roles]
+        messages: list[Message] = [{"role": role, "content": "Hello"} for role in roles]
+        if "tool" in roles:
+            call = {"id": "a" * 9, "type": "function", "function": {"name": "a", "arguments": {}}}
+            messages[roles.index("tool") - 1]["tool_calls"] = [call]
+            messages[roles.index("tool")]["tool_call_id"] = call["id"]
         messages[-2]["content"] = _PROBE
         try:
             return _PROBE in self._tokenizer.render_chat(messages, {})
@@ -113,6 +121,20 @@ def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Mapping[str
         earlier = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*earlier, instructions])})
     return plain
+
+
+def _with_calls_one_by_one(messages: Sequence[Message]) -> list[Message]:
+    """Each of a turn's calls goes just before its result, for a history that another model wrote."""
+    apart: list[Message] = []
+    later_calls: list[Any] = []
+    for message in messages:
+        if message["role"] != "tool":
+            calls = message.get("tool_calls", [])
+            message, later_calls = {**message, "tool_calls": calls[:1]} if calls else message, calls[1:]
+        elif later_calls and apart[-1]["role"] == "tool":
+            apart.append({"role": "assistant", "content": "", "tool_calls": [later_calls.pop(0)]})
+        apart.append(message)
+    return apart
 
 
 def _with_short_ids(message: Message) -> Message:

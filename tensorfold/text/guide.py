@@ -54,7 +54,6 @@ class ReplyGuide:
         self._sent_tokens = prompt_length
         self._requests: dict[tuple[int, ...], Future[list[Mask]]] = {}  # by drafts, after the tokens sent
         # The worker's own.
-        self._reply: list[int] = []
         self._matcher: LLMatcher | None = None
         self._next_mask: Mask | None = None
 
@@ -75,44 +74,33 @@ class ReplyGuide:
             return None
 
     def _compute(self, news: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
-        self._reply += news
-        if self._budget is not None:
-            self._budget = self._budget.after(news)
-        if self._matcher is not None:
-            self._matcher.consume_tokens(list(news))
-        elif self._grammar is not None:
+        if self._matcher is None and self._grammar is not None:
             self._matcher = self._grammar.deep_copy()
-            self._matcher.consume_tokens(self._reply)
         if news or self._next_mask is None:
-            self._next_mask = self._mask(self._budget)
-            if self._matcher is not None and self._matcher.is_error():
-                self.failure = plain_problem(self._matcher.get_error())
-        masks = self._follow_drafts(self._next_mask, drafts)
+            self._budget = self._budget and self._budget.after(news)
+            self._next_mask = self._mask_after(news, self._matcher, self._budget)
+        masks, budget, matcher = [self._next_mask], self._budget, self._matcher
+        for draft in drafts:
+            is_allowed = not masks[-1] or int.from_bytes(masks[-1][draft // 8 : draft // 8 + 1]) >> draft % 8 & 1
+            if not is_allowed or (matcher is not None and draft in self._vocabulary.end_tokens):
+                break
+            if matcher is not None and matcher is self._matcher:
+                matcher = matcher.deep_copy()  # since after a rollback llguidance may give a stale mask
+            budget = budget and budget.after([draft])
+            masks.append(self._mask_after([draft], matcher, budget))
         return masks + [ANY_TOKEN] * (1 + len(drafts) - len(masks))  # for rows that no draw can reach
 
-    def _follow_drafts(self, first: Mask, drafts: Sequence[int]) -> list[Mask]:
-        masks, budget, matcher = [first], self._budget, self._matcher
-        for draft in drafts:
-            if masks[-1] and not int.from_bytes(masks[-1][draft // 8 : draft // 8 + 1]) >> draft % 8 & 1:
-                break
-            if matcher is not None and draft in self._vocabulary.end_tokens:
-                break
-            if matcher is not None:
-                matcher.consume_token(draft)
-            budget = budget and budget.after([draft])
-            masks.append(self._mask(budget))
-        if matcher is not None and len(masks) > 1:
-            if matcher.is_error():  # on a way that the reply may never take
-                self._matcher, self.failure = None, plain_problem(matcher.get_error())
-            else:
-                matcher.rollback(len(masks) - 1)
-        return masks
-
-    def _mask(self, budget: Budget | None) -> Mask:
-        matcher, forced = self._matcher, budget.forced_token if budget else None
+    def _mask_after(self, tokens: Sequence[int], matcher: LLMatcher | None, budget: Budget | None) -> Mask:
+        """Advances `matcher`. `budget` has seen the tokens already."""
+        if matcher is not None:
+            matcher.consume_tokens(list(tokens))
+        forced = budget.forced_token if budget else None
         if forced is not None and (matcher is None or matcher.validate_tokens([forced])):  # not within a character
             return (1 << forced).to_bytes(self._mask_bytes, "little")
         if matcher is None:
             return ANY_TOKEN
         mask = matcher.compute_bitmask()
-        return bytes(self._mask_bytes) if matcher.is_error() else mask[: self._mask_bytes]
+        if matcher.is_error():
+            self.failure = plain_problem(matcher.get_error())
+            return bytes(self._mask_bytes)
+        return mask[: self._mask_bytes]

@@ -81,6 +81,7 @@ class TextStream:
     ) -> None:
         self._detokenizer, self._filter = Detokenizer(decode, preceding), StopFilter(stops)
         self._reasoning, self._calls = reasoning, calls
+        self._thoughts: list[str] = []
         self.reasoning_tokens = 0  # with its markers
 
     @property
@@ -105,6 +106,8 @@ class TextStream:
             pieces += self._take(self._detokenizer.flush())
             pieces += self._pass_on(*self._reasoning.flush()) if self._reasoning else []
             pieces += self._parse(self._filter.flush())
+        if self._calls and self._is_thinking and not cut_short:
+            return pieces + self._calls.calls_ending("".join(self._thoughts))
         return pieces + (self._calls.flush(cut_short=cut_short or self.stop is not None) if self._calls else [])
 
     @property
@@ -115,6 +118,8 @@ class TextStream:
         return self._pass_on(*(self._reasoning.push(text) if self._reasoning else ("", text)))
 
     def _pass_on(self, thought: str, answer: str) -> list[Piece]:
+        if thought:
+            self._thoughts.append(thought)
         return [*([Thought(thought)] if thought else []), *self._parse(self._filter.push(answer))]
 
     def _parse(self, answer: str) -> list[Piece]:

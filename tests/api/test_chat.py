@@ -5,7 +5,7 @@ import openai
 import pytest
 import transformers
 
-from tensorfold.engine.chat import IMAGE_PLACEHOLDER, Messages, template_messages
+from tensorfold.engine.chat import IMAGE_PLACEHOLDER, Chat, Messages, template_messages
 from tests.support.checkpoints import SMALL_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -81,5 +81,5 @@ def test_an_image_before_the_newest_user_message_or_from_a_tool_becomes_a_placeh
         {"role": "user", "content": "And?"},
         {"role": "tool", "content": parts},
     ]
-    texts = [message["content"] for message in template_messages(msgspec.convert(history, Messages))]
+    texts = [message["content"] for message in template_messages(Chat(msgspec.convert(history, Messages)))]
     assert texts == [f"See:\n{IMAGE_PLACEHOLDER}", "And?", f"See:\n{IMAGE_PLACEHOLDER}"]

@@ -5,6 +5,8 @@ import jsonschema
 import pytest
 
 from tensorfold.text.grammar import Calling, Grammars, reply_grammar
+from tensorfold.text.guide import ReplyGuide
+from tensorfold.text.lark import json_value
 from tensorfold.text.pieces import Call, Thought, calls_of, merged
 from tensorfold.text.reasoning import KNOWN_MARKERS, ReasoningSplitter
 from tensorfold.text.stream import TextStream
@@ -22,6 +24,7 @@ WRITE_SCHEMA = {
         "id": {"type": "string", "maxLength": 3},
         "lines": {"$ref": "#/$defs/lines"},
         "force": {"type": "boolean"},
+        "again": {"$ref": "#/properties/force"},
         "mode": {"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]},
         "day": {"type": "string", "pattern": "^[0-9]{2}$"},
     },
@@ -128,6 +131,8 @@ def test_any_jumble_of_a_format_parses_alike_however_it_is_cut(form, written):
         (Hermes(), '<tool_call>{"name": "x", "arguments": {"a": NaN}}</tool_call>', None),
         (Hermes(), '<tool_call>{"name": "x", "arguments": {"a": "\\ud800"}}</tool_call>', None),
         (Llama(), '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', [Call("now", "{}", "1")]),
+        (Glm(on_lines=False), "Use `<tool_call>`.", None),
+        (QwenXml(), "<tool_call><function=a><parameter=b>\n1\n<parameter=c>2</parameter></function></tool_call>", None),
         (Llama(), '{"name": "Ada", "born": 1815}', None),
         (Llama(), 'Write {"name": "now", "parameters": {}}', None),
         (
@@ -146,6 +151,18 @@ def test_stops_count_only_in_the_answer_and_reasoning_only_at_the_start():
     assert parse(Hermes(), "<think>a STOP</think>b STOP c", stops=["STOP"]) == [Thought("a STOP"), "b "]
     assert parse(Hermes(), "\nSay <think>a</think>") == ["\nSay <think>a</think>"]
     assert parse(Hermes(), "never closed </thi", phase="thinking") == [Thought("never closed </thi")]
+
+
+def test_calls_that_end_unclosed_reasoning_are_made():
+    reasoning = f"I will look.\n{FORMATS['qwen'][1]}"
+    assert parse(QwenXml(), reasoning, phase="thinking") == [Thought(reasoning), *BOTH]
+    assert parse(QwenXml(), f"{reasoning} or not", phase="thinking") == [Thought(f"{reasoning} or not")]
+
+
+def test_arguments_too_deep_to_encode_stay_as_text():
+    for depth in range(800, 1100):
+        text = f'<tool_call>{{"name": "now", "arguments": {{"a": {"[" * depth}{"]" * depth}}}}}</tool_call>'
+        assert parse_cut(Hermes(), [text]) == [text]
 
 
 def test_a_model_that_repeats_broken_calls_is_not_parsed_for_ever():
@@ -199,3 +216,18 @@ def test_whatever_a_grammar_lets_through_parses_and_validates(grammars, form, wr
             names.add(call.name)
             jsonschema.validate(json.loads(call.arguments), WRITE_SCHEMA if call.name == "write" else {"const": {}})
     assert names == {"write", "now"}
+
+
+def test_a_mask_does_not_depend_on_drafts_that_were_rejected(grammars):
+    schema = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "additionalProperties": False}
+    grammar = grammars.compile(reply_grammar(json_value(schema | {"type": "object"}, strict=True), None, None), "a")
+
+    def tokens(text):
+        return [grammars.vocabulary.tokens.index(character.encode()) for character in text]
+
+    def mask(drafted, drawn):
+        guide = ReplyGuide(0, grammars.vocabulary, grammar, None)
+        guide.masks(tokens('{"'), tokens(drafted), 60)
+        return guide.masks(tokens('{"' + drawn), [], 60)
+
+    assert mask('b": 1', 'a": 1') == mask("", 'a": 1') != mask("", 'b": 1') == mask('a": 1', 'b": 1')

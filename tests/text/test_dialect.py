@@ -55,6 +55,19 @@ def test_system_messages_are_moved_only_for_a_template_that_needs_it(tiny_model)
     assert roles(THINKING_TEMPLATE) == ["system", "user", "assistant", "user"]
 
 
+def test_histories_are_reshaped_for_templates_that_would_refuse_them(tiny_model):
+    def shown(marks, refusal, messages):
+        turn = f"{{% if {refusal} %}}{{{{ raise_exception('No') }}}}{{% endif %}}{{{{ m.role }}}}:{{{{ m.content }}}} "
+        template = f"{{# tools {marks} #}}{{% for m in messages %}}{turn}{{% endfor %}}"
+        return Dialect(Tokenizer(tiny_model, template)).render(messages, CHAT_TOOLS, {}).partition("? ")[2]
+
+    user_after_tool = "m.role == 'user' and loop.previtem and loop.previtem.role == 'tool'"
+    interrupted = [*ROUND_TRIP, {"role": "user", "content": "Stop"}]
+    assert shown("[TOOL_CALLS]", user_after_tool, interrupted) == "assistant: tool:noon\n\nStop "
+    parallel = [QUESTION, ROUND_TRIP[1] | {"tool_calls": [CALL, CALL]}, ROUND_TRIP[2], ROUND_TRIP[2]]
+    assert shown("ipython", "m.tool_calls | length > 1", parallel) == "assistant: tool:noon " * 2
+
+
 def test_an_effort_becomes_the_nearest_that_the_template_names(tiny_model):
     dialect = Dialect(Tokenizer(tiny_model, "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"))
     assert list(map(dialect.nearest_effort, ["minimal", "medium", "high", "xhigh"])) == ["low", "high", "high", "max"]

@@ -19,7 +19,6 @@ from tensorfold.text.dialect import Effort
 
 _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
-_DOCUMENT_PLACEHOLDER = "[A document was here. This model reads only text.]"
 
 
 class _Block(msgspec.Struct):
@@ -176,9 +175,7 @@ def _assistant_message(blocks: list[_Block], field: str) -> Message:
 def _tool_message(result: _Block) -> Message:
     content = result.content or ""
     blocks = content if isinstance(content, list) else [_Block("text", str(content))]
-    parts = [
-        ContentPart("text", _DOCUMENT_PLACEHOLDER) if part.type == "document" else part for part in map(_part, blocks)
-    ]
+    parts = list(map(_part, blocks))
     if result.is_error:
         parts.insert(0, ContentPart("text", "The tool failed:"))
     return Message("tool", parts, tool_call_id=result.tool_use_id)

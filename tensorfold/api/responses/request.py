@@ -55,6 +55,7 @@ class _Reasoning(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Text(msgspec.Struct):
@@ -90,7 +91,7 @@ def prepare_response(body: dict[str, Any], intake: Intake, model_name: str) -> R
         tools=[tool.function for tool in offered],
         tool_choice=tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
-        response_format=shape and ResponseFormat(shape.type, JsonSchema(shape.schema)),
+        response_format=shape and ResponseFormat(shape.type, JsonSchema(shape.schema, shape.strict)),
     )
     with renaming_fields({"messages": "input", "response_format": "text.format"}):
         generation = intake.prepare([_chat(request)], options)
@@ -119,7 +120,7 @@ def _chat(request: ResponseRequest) -> Chat:
 
 def _add_output(item: _Item, message: Message, field: str) -> None:
     if item.type == "message":
-        texts = texts_of(item.content or "", f"{field}.content", refuses_images=False)
+        texts = texts_of(item.content or "", f"{field}.content", is_new=False)
         message.content = "".join([str(message.content or ""), *texts])
     elif item.type == "reasoning":
         message.reasoning_content = (message.reasoning_content or "") + _reasoning_in(item)

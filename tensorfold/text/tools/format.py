@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from tensorfold.text.lark import Rules
 from tensorfold.text.pieces import Call
 
+MAX_DEPTH = 64  # of arguments, which must be encoded again, and come back in a request
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -54,4 +56,14 @@ def read_json(text: str) -> tuple[Any, str]:
         value, end = json.JSONDecoder(strict=False).raw_decode(text := text.lstrip())
     except RecursionError:
         raise ValueError("it nests too deep") from None
-    return value, text[end:]
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for one in level
+            if isinstance(one, dict | list)
+            for item in (one.values() if isinstance(one, dict) else one)
+        ]
+        if not level:
+            return value, text[end:]
+    raise ValueError("it nests too deep")

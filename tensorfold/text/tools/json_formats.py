@@ -17,7 +17,8 @@ def _call_in(written: Any) -> Call:
 
 
 def _arguments(tool: Tool, rules: Rules) -> str:
-    closed = {} if tool.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"} else {"additionalProperties": False}
+    lists_all = "properties" in tool.parameters and not tool.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    closed = {"additionalProperties": False} if lists_all else {}
     return rules.rule(json_value({**closed, **tool.parameters, "type": "object"}, strict=tool.strict))
 
 

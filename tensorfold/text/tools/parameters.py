@@ -42,10 +42,8 @@ class Parameter:
     def rule(self, closer: str, rules: Rules) -> str:
         """The value, and the closer with it: a lexer that never looks back needs them in one terminal."""
         if not self._is_bare:
-            shared = {
-                key: self._tool.parameters[key] for key in ("$defs", "definitions") if key in self._tool.parameters
-            }
-            return f"{rules.rule(json_value({**shared, **self._schema}, strict=self._tool.strict))} {literal(closer)}"
+            schema = {**_rerooted(self._schema), "$defs": {"tool": _rerooted(self._tool.parameters)}}
+            return f"{rules.rule(json_value(schema, strict=self._tool.strict))} {literal(closer)}"
         options = [literal("null")] if "null" in self._types else []
         for branch in self._branches:
             if listed := _listed_values(branch):
@@ -64,6 +62,18 @@ def parameters_rule(tool: Tool, opener: str, closer: str, rules: Rules) -> str:
     return " ".join(
         f"({literal(opener.format(name))} {Parameter(tool, name).rule(closer, rules)}){'' if name in required else '?'}"
         for name in dict.fromkeys([*_object(schema.get("properties")), *required])
+    )
+
+
+def _rerooted(value: Any) -> Any:
+    """With its references aimed into $defs/tool."""
+    if not isinstance(value, dict):
+        return list(map(_rerooted, value)) if isinstance(value, list) else value
+    reference, moved = value.get("$ref"), {key: _rerooted(item) for key, item in value.items()}
+    return (
+        moved | {"$ref": f"#/$defs/tool{reference[1:]}"}
+        if isinstance(reference, str) and reference[:1] == "#"
+        else moved
     )
 
 

@@ -1,5 +1,6 @@
 """Finds the calls in an answer as it arrives. The result doesn't depend on how the text was cut."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,6 +37,11 @@ class CallParser:
             return pieces
         return pieces + self._release(len(self._held))
 
+    def calls_ending(self, reasoning: str) -> list[Piece]:
+        """Models sometimes go from reasoning straight to their calls, and end without closing it."""
+        pieces = self.push(reasoning) + self.flush(cut_short=False)
+        return list(itertools.takewhile(lambda piece: isinstance(piece, Call), reversed(pieces)))[::-1]
+
     def _advance(self, *, ended: bool, cut_short: bool) -> list[Piece]:
         pieces: list[Piece] = []
         while not self.stopped:
@@ -46,6 +52,8 @@ class CallParser:
             reading = self._read_to_a_closer(start)
             if reading is None and ended and not (cut_short and self._form.closer):
                 reading = self._read(self._held[start:])
+                if reading and self._form.closer and reading.calls[0].name not in self._tools:
+                    reading = None  # prose that mentions the opener
             if reading is not None:
                 pieces += [self._numbered(call) for call in reading.calls if not self.stopped]
                 self._held, self._follows_call = reading.rest, True

@@ -12,6 +12,7 @@ class _Tagged(ToolFormat):
     opener, closer = "<tool_call>", "</tool_call>"
     _CALL: re.Pattern[str]  # its groups are the name, and the arguments
     _ARGUMENT: re.Pattern[str]  # a value ends at the first closing tag that another argument, or nothing, follows
+    _SWALLOWED: re.Pattern[str]  # in a value, this shows that it ran on into what follows
 
     def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
         if not (call := self._CALL.fullmatch(written.removeprefix(self.opener).strip())):
@@ -21,6 +22,8 @@ class _Tagged(ToolFormat):
         while position < len(body):
             if not (argument := self._ARGUMENT.match(body, position)):
                 raise ValueError("an argument is not whole")
+            if self._SWALLOWED.search(argument[2]):
+                raise ValueError("an argument has no closing tag")
             name, position = argument[1].strip(), argument.end()
             arguments[name] = Parameter(tool, name).read(argument[2])
         return Reading([call_of(tool.name, arguments)])
@@ -33,6 +36,7 @@ class QwenXml(_Tagged):
     special_tokens = _Tagged.opener, _Tagged.closer
     _CALL = re.compile(r"<function=([^\s<>]+)>(.*)</function>", re.DOTALL)
     _ARGUMENT = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+    _SWALLOWED = re.compile(r"^<parameter=|</parameter>\s*</function>", re.MULTILINE)
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         arguments = parameters_rule(tool, "<parameter={}>\n", "\n</parameter>\n", rules)
@@ -45,6 +49,7 @@ class Glm(_Tagged):
     special_tokens = _Tagged.opener, _Tagged.closer, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
     _CALL = re.compile(r"([^\s<>]+)(.*)", re.DOTALL)
     _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
+    _SWALLOWED = re.compile(r"</arg_key>\s*<arg_value>")
 
     def __init__(self, *, on_lines: bool) -> None:
         self._gap = "\n" if on_lines else ""
