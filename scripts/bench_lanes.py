@@ -39,6 +39,10 @@ QUESTIONS = [
 REPLY_TOKENS = 112
 
 
+def chat_prompt(question: str) -> str:
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
 def report(name: str, values: Iterable[float]) -> None:
     values = list(values)
     print(f"| {name} | {statistics.median(values):.3f} | {min(values):.3f}-{max(values):.3f} |", flush=True)
@@ -79,7 +83,7 @@ def drafted_over_plain(
     client: Client, pairs: int, questions: list[str], streams: int = 1, **fields: Any
 ) -> list[float]:
     def ask(number: int, draft: bool) -> TimedReply:
-        prompt = f"<|im_start|>user\n{questions[number % len(questions)]}<|im_end|>\n<|im_start|>assistant\n"
+        prompt = chat_prompt(questions[number % len(questions)])
         return client.complete(prompt, REPLY_TOKENS, ignore_eos=False, seed=number, draft=draft, **fields)
 
     def decode_rate(pair: int, draft: bool) -> float:

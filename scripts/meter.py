@@ -27,7 +27,7 @@ class Meter:
         self.place, self.dtype = ("cpu", torch.float16) if toy else (device, torch.bfloat16)
         sizes = (8, 4, 1, 2) if toy else (2048, 128, 5, 8) if device == "cuda" else (128, 48, 5, 4)
         self.prompt_tokens, self.reply_tokens, self.repeats, self.lanes = sizes
-        self._probe_bytes = 1 << 20 if toy else 4 << 30 if device == "cuda" else 2 << 30
+        self._probe_bytes = 1 << 20 if toy else 4 << 30 if device == "cuda" else 1 << 30
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The median, after one run to warm up."""
@@ -48,17 +48,26 @@ class Meter:
         source = torch.ones(self._probe_bytes // 4, device=self.place)
         target = torch.empty_like(source)
         timings_s = [self.seconds(source.sum), self.seconds(lambda: target.copy_(source)) / 2]
-        return float(source.nbytes / min(timings_s + ([self._product_s()] if self.device == "cpu" else [])))
+        if self.device == "cpu":
+            timings_s.append(self._product_s(1, 4096, self._probe_bytes // 4096 // 2, 1))
+        return float(source.nbytes / min(timings_s))
 
-    def _product_s(self) -> float:
-        inputs, outputs = 4096, self._probe_bytes // 4096 // 2
-        storage = memory.map_zeros(self._probe_bytes, huge_pages=True)
+    def cpu_flops_per_second(self) -> float:
+        """The faster of torch's float32 product, and our own on weights that stay in the cache."""
+        x = torch.randn(1536, 1536)
+        return max(
+            2 * 1536**3 / self.seconds(lambda: x @ x), 2 * 48 * 512 * 2048 * 100 / self._product_s(48, 512, 2048, 100)
+        )
+
+    def _product_s(self, rows: int, inputs: int, outputs: int, repeats: int) -> float:
+        storage = memory.map_zeros(2 * inputs * outputs, huge_pages=True)
         storage.fill(0x3C)
         matrix = _kernels.Matrix(storage, native_packing(Packing("BF16")), outputs, inputs, 1, None)
-        x, out = (_kernels.Rows(np.ones((1, width + 16), np.float32), 0, width) for width in (inputs, outputs))
-        program = _kernels.Program(_kernels.Cpu(vector_path(), len(os.sched_getaffinity(0)), 0), 1)
-        program.linear(x, matrix, out)
-        return self.seconds(lambda: program.run(1, lambda: None))
+        x, out = (_kernels.Rows(np.ones((rows, width + 16), np.float32), 0, width) for width in (inputs, outputs))
+        program = _kernels.Program(_kernels.Cpu(vector_path(), len(os.sched_getaffinity(0)), 300), rows)
+        for _ in range(repeats):
+            program.linear(x, matrix, out)
+        return self.seconds(lambda: program.run(rows, lambda: None))
 
     def flops_per_second(self) -> float:
         """cuBLAS, on the MLP's product for one prompt."""

@@ -1,11 +1,12 @@
 """Races tfrank against llama.cpp's RPC modes across two network namespaces, a core each. It needs root."""
 
 import argparse
+import random
 import sys
 import tempfile
 from pathlib import Path
 
-from race import race, streams
+from racing import HEADER, Row, race, streams
 from servers import TFRANK, serving
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -39,10 +40,15 @@ def main() -> None:
         }
         peer = "taskset", "-c", "0", arguments.programs / "llama-server", "--model", arguments.gguf, "--threads", "1"
         with serving(TFRANK, "launch", "--no-drafts", "--model", folder, "--hosts", "a,b", "--ssh", lab.ssh) as ours:
-            print("| The peer's mode | tfrank, tokens/s | Peer, tokens/s | Ratio | Spread |\n|---|---|---|---|---|")
+            print(HEADER)
             for name, flags in modes.items():
                 with serving(*peer, "--parallel", "1", "--ctx-size", "1024", *flags) as theirs:
-                    race(name, streams(1, 48), ours, theirs, arguments.pairs)
+                    race(
+                        Row(name, streams(1, 48)),
+                        ours,
+                        theirs,
+                        [random.getrandbits(64) for _ in range(arguments.pairs)],
+                    )
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@
 namespace tensorfold {
 namespace {
 
-// How far ahead a lone tile of rows, which waits on memory, fetches each panel.
-constexpr ptrdiff_t kStreamingLookaheadBytes = 2048;
+// One or two rows read several panels at once and wait on memory, so they fetch only a little ahead in each.
+// More rows have the time to fetch the whole of the next strip.
+constexpr ptrdiff_t lookahead_bytes(int rows, ptrdiff_t strip_bytes) {
+    return rows == 1 ? 256 : rows == 2 ? 1024 : strip_bytes;
+}
 
 // What a tile fetches for later tiles while it computes: for each panel, a stretch that starts so far on.
 struct Lookahead {
@@ -55,9 +58,7 @@ TF_INLINE void accumulate_groups(Tile<Weight, R, P>& tile, Rows x, const Matrix&
         const Rows inputs{x.data + first, least(packing.group, weights.inputs - first), x.stride};
         widen_scales(group, Weight::kUnit, scales);
         if (Weight::kHasOffsets) add_offsets(group, inputs, R, totals);
-        // Past its panels' ends, a lone tile goes on to the starts of the next tile's.
-        const std::byte* next =
-            panels + fetched + (ahead.sharers == 1 && fetched >= panel_stride) * (P - 1) * panel_stride;
+        const std::byte* next = panels + fetched;
         fetched += fetched_per_group;
         TF_UNROLL for (int p = 0; p < P; ++p)
             tile.panel[p] = as<Weight>(group.start + p * panel_stride + codes_start);
@@ -114,7 +115,7 @@ void product_of(Rows x, int rows, const Matrix& weights, int first_panel, int en
     // A strip of panels stays in cache while every row passes over it, and the tiles share the
     // fetching of the next strip between them.
     for (int strip = first_panel; strip < end_panel; strip += strip_panels) {
-        Lookahead ahead{row_tiles > 1 ? strip_panels * panel_stride : kStreamingLookaheadBytes, row_tiles};
+        Lookahead ahead{lookahead_bytes(rows, strip_panels * panel_stride), row_tiles};
         down_rows<kMostRows>(rows, [&](auto height, int row) {
             constexpr int R = decltype(height)::value;
             const Rows x_tile{x.data + row * x.stride, x.width, x.stride};

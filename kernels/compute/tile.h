@@ -102,7 +102,10 @@ TF_INLINE void down_rows(int rows, Body body) {
     }
 }
 
-TF_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+TF_INLINE void prefetch_to_l2(const void* address) {
+    __builtin_prefetch(address, 0, 2);
+    asm volatile("");  // or else GCC finds that a lambda which only prefetches has no effect, and drops its calls
+}
 
 }  // namespace
 }  // namespace tensorfold

@@ -38,7 +38,11 @@ struct Register {
         return _mm256_castsi256_ps(_mm256_slli_epi32(load_pairs(pairs), 16));
     }
     static Floats load_bf16_second(const uint16_t* pairs) {
-        return _mm256_castsi256_ps(_mm256_and_si256(load_pairs(pairs), _mm256_set1_epi32(~0xffff)));
+        // The mask has to stay in memory: the largest tile needs every register, and would spill a sum.
+        static constexpr __v8si kHighHalves = __v8si{} | ~0xffff;
+        Floats high;
+        asm("vpand %2, %1, %0" : "=x"(high) : "x"(load_pairs(pairs)), "m"(kHighHalves));
+        return high;
     }
     static Floats load_f16(const uint16_t* from) {
         return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
