@@ -52,6 +52,8 @@ class Exchange : public ExchangeSetup {
     }
     // Returns once every rank's piece has arrived, or throws ExchangeTimeout or ExchangeBroken.
     virtual void wait() = 0;
+    // Whether wait() would only idle. A transport that moves its bytes within wait() says no.
+    virtual bool would_idle() const { return false; }
     // A rank's piece, readable until the next start().
     std::byte* piece(int from_rank) const { return slot(from_rank, started_); }
 

@@ -35,7 +35,9 @@ void copy(Cpu& cpu, int rows, Rows x, Rows out);
 struct Run {
     int rank, piece_column, out_column, width;
 };
-void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out);
+// While it waits for other ranks, it reads `next_weights` into the cache.
+void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out,
+            std::span<const std::byte> next_weights = {});
 
 // ops/rowwise.cpp
 

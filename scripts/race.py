@@ -19,7 +19,9 @@ from tensorfold.probe.loads import Bench, filler
 
 CORES = str(len(os.sched_getaffinity(0)))
 LONG_TOKENS, MIX_TOKENS = 4096, 1024  # the second is `tfrank bench`'s default
-PEER_COPIES = "--spec-type", "ngram-simple"
+# The peer's fastest of the settings tried.
+PEER_COPIES = "--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "31"
+PEER_AFTER_HISTORY = "--flash-attn", "off"
 
 Command = tuple[str | Path, ...]
 Heat = tuple[Command, Command, list[Row]]  # our server, the other, and what they are timed on
@@ -42,7 +44,7 @@ def prompt(tokens: int) -> Load:
 
 
 def after_history(client: Client, seed: int) -> float:
-    return decode_rate(client.complete(long_prompt(LONG_TOKENS, seed) + " and", 64))
+    return decode_rate(client.complete(long_prompt(LONG_TOKENS, 0) + filler(2, random.Random(seed)), 64))
 
 
 def edit(client: Client, seed: int) -> float:
@@ -92,10 +94,11 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
             1.1,
             limit(large, LONG_TOKENS, LONG_TOKENS // 2, is_prompt=True),
         ),
-        Row("One stream after 4,096 tokens", after_history, 1.25, limit(large, 1, LONG_TOKENS + 32)),
         Row("The agent mix's 95th-percentile first token", agents_wait_s, 3, unit="s"),
     ]
     yield ours(*plain), theirs("360m-f16.gguf"), rows
+    later = Row("One stream after 4,096 tokens", after_history, 1.25, limit(large, 1, LONG_TOKENS + 32))
+    yield ours(*plain), theirs("360m-f16.gguf", *PEER_AFTER_HISTORY), [later]
     small = Row("One stream of the 135M model", streams(1), 1.1, limit(SMALL_MODEL, 1, 56))
     yield ours(*plain, model=SMALL_MODEL), theirs("135m-f16.gguf"), [small]
     yield (

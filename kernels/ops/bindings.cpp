@@ -6,6 +6,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+
 #include "../ops.h"
 #include "../program.h"
 
@@ -52,7 +54,10 @@ struct Recording : Program {
         operations.emplace_back([&cpu = cpu, operation](int rows) { operation(cpu, rows); });
     }
 
+    using Weights = std::span<const std::byte>;
+
     Cpu& cpu;
+    std::shared_ptr<Weights> after_last_gather = std::make_shared<Weights>();  // the first that a product reads
 };
 
 void require_weights(const Floats& vector, int count) {
@@ -99,6 +104,9 @@ void bind_moves_and_products(nb::class_<Recording>& type) {
         .def("linear",
              [](Recording& program, OwnedRows x, OwnedMatrix weights, OwnedRows out) {
                  program.fits(x, weights.inputs), program.fits(out, weights.outputs);
+                 if (program.after_last_gather->empty())
+                     *program.after_last_gather = {weights.panels,
+                                                   matrix_bytes(weights.packing, weights.outputs, weights.inputs)};
                  program.append([=](Cpu& cpu, int rows) { linear(cpu, rows, x, weights, out); });
              })
         .def("banked_linear",
@@ -126,7 +134,9 @@ void bind_moves_and_products(nb::class_<Recording>& type) {
                     own_width += rank == exchange.rank ? width : 0;
                 }
                 program.fits(piece, own_width), program.fits(out, out.width);
-                program.append([=, &exchange](Cpu& cpu, int rows) { gather(cpu, rows, exchange, piece, runs, out); });
+                const auto next = program.after_last_gather = std::make_shared<Recording::Weights>();
+                program.append(
+                    [=, &exchange](Cpu& cpu, int rows) { gather(cpu, rows, exchange, piece, runs, out, *next); });
             },
             nb::keep_alive<1, 2>());
 }

@@ -4,6 +4,17 @@
 #include "../ops.h"
 
 namespace tensorfold {
+namespace {
+
+// A rank that is early now is then quicker in its next product, so ranks' delays partly cancel and don't add up.
+void read_while_idle(const Exchange& exchange, std::span<const std::byte> weights) {
+    constexpr size_t kMostBytes = 2 << 20, kBytesBetweenLooks = 4096, kLineBytes = 64;
+    const size_t end = std::min(weights.size(), kMostBytes);
+    for (size_t at = 0; at < end && (at % kBytesBetweenLooks || exchange.would_idle()); at += kLineBytes)
+        static_cast<void>(*reinterpret_cast<const volatile char*>(&weights[at]));
+}
+
+}  // namespace
 
 void keep_owned(Cpu& cpu, int rows, const int32_t* tokens, std::span<const int> token_bounds, Rows offers, Rows out) {
     const auto inner_bounds = token_bounds.subspan(1, token_bounds.size() - 2);
@@ -21,7 +32,8 @@ void copy(Cpu& cpu, int rows, Rows x, Rows out) {
     cpu.each_row(rows, x.width, [&](int row) { std::copy_n(row_of(x, row), x.width, row_of(out, row)); });
 }
 
-void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out) {
+void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const Run> runs, Rows out,
+            std::span<const std::byte> next_weights) {
     const size_t row_bytes = piece.width * sizeof(float);
     if (rows * row_bytes > exchange.piece_bytes)
         throw std::length_error("a gather's piece is larger than the transport's");
@@ -29,6 +41,7 @@ void gather(Cpu& cpu, int rows, Exchange& exchange, Rows piece, std::span<const 
     cpu.each_row(rows, piece.width,
                  [&](int row) { std::memcpy(outbox + row * row_bytes, row_of(piece, row), row_bytes); });
     exchange.start(rows * row_bytes);
+    if (exchange.spin_us > 0) read_while_idle(exchange, next_weights);  // or else another rank needs the core
     exchange.wait();
     int piece_widths[Exchange::kMaxRanks] = {};
     for (const Run& run : runs) piece_widths[run.rank] += run.width;

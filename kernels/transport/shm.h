@@ -17,6 +17,8 @@ class ShmExchange final : public Exchange {
         throw timeout_for(missing);
     }
 
+    bool would_idle() const override { return !reached(flags().completed.value(), started_); }
+
    private:
     struct Flags {
         std::atomic<int> arrivals;
