@@ -67,7 +67,7 @@ def launch(
     top_p: Annotated[float | None, option("P", "The default for requests.")] = None,
     top_k: Annotated[int | None, option("K", "The default for requests.")] = None,
     thinking: Annotated[bool | None, typer.Option(help="The default for requests.  [default: the template's]")] = None,
-    reasoning_effort: Annotated[str | None, option("none|low|medium|high", "The default for requests.")] = None,
+    reasoning_effort: Annotated[str | None, option("LEVEL", "The default: none, minimal, low, medium, high, xhigh or max.")] = None,
     thinking_budget: Annotated[int | None, option("N", "The most tokens of reasoning, by default.")] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API, until Ctrl-C.
