@@ -7,8 +7,10 @@ import os
 import re
 import resource
 import signal
+import sys
 import time
-from typing import Annotated, Any, NoReturn
+from types import ModuleType
+from typing import Annotated, Any, NoReturn, cast
 
 import typer
 
@@ -67,7 +69,9 @@ def launch(
     top_p: Annotated[float | None, option("P", "The default for requests.")] = None,
     top_k: Annotated[int | None, option("K", "The default for requests.")] = None,
     thinking: Annotated[bool | None, typer.Option(help="The default for requests.  [default: the template's]")] = None,
-    reasoning_effort: Annotated[str | None, option("LEVEL", "The default: none, minimal, low, medium, high, xhigh or max.")] = None,
+    reasoning_effort: Annotated[
+        str | None, option("LEVEL", "The default: none, minimal, low, medium, high, xhigh or max.")
+    ] = None,
     thinking_budget: Annotated[int | None, option("N", "The most tokens of reasoning, by default.")] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API, until Ctrl-C.
@@ -85,7 +89,14 @@ def launch(
         for allowed in allow_host or []:
             if not re.fullmatch(r"\*|([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", allowed):
                 raise SettingsError(f"--allow-host takes NAME, NAME:PORT or *, and not {allowed!r}.")
+    if not settings.ray:  # Ray looks for torch among the modules
+        _hide_torch()
     _serve(settings, host, port, api_key and api_key.strip(), allow_host or [], drain_s)
+
+
+def _hide_torch() -> None:
+    """Only ranks need it, but transformers would import it, and that takes most of the leader's start."""
+    sys.modules.setdefault("torch", cast(ModuleType, None))
 
 
 class _Stop(KeyboardInterrupt):
