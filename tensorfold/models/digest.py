@@ -41,9 +41,11 @@ def weights_digest(files: Sequence[Path], on_hashing: Callable[[Path], None] = l
 
 
 def _file_sha256(path: Path, on_hashing: Callable[[Path], None]) -> str:
+    # The hub's cache names each file by its SHA-256. That name may link on, to a store with another kind of hash.
     target = path.resolve()
-    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-        return target.name  # the hub's cache names each file by its SHA-256
+    for blob in (path.readlink() if path.is_symlink() else path, target):
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            return blob.name
 
     stat = target.stat()
     stamp = NOTE_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
