@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: the cause, then the remedy."""
 
+BUG_MESSAGE = "The server hit a bug. Its log has the details."
+
 
 class TensorFoldError(Exception):
     """The base of every error that TensorFold raises on purpose."""

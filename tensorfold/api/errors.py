@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from tensorfold.errors import PromptTooLong, QueueFullError, RequestError, TensorFoldError, UnavailableError
+from tensorfold.errors import (
+    BUG_MESSAGE,
+    PromptTooLong,
+    QueueFullError,
+    RequestError,
+    TensorFoldError,
+    UnavailableError,
+)
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -43,7 +50,7 @@ def describe_error(error: Exception) -> Problem:
     if isinstance(error, UnavailableError):
         return Problem(429 if isinstance(error, QueueFullError) else 503, str(error))
     is_meant = isinstance(error, TensorFoldError)
-    return Problem(500, str(error) if is_meant else "The server hit a bug. Its log has the details.")
+    return Problem(500, str(error) if is_meant else BUG_MESSAGE)
 
 
 def unsupported(field: str, remedy: str = "Leave it out.") -> RequestError:

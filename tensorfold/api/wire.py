@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tensorfold.api.errors import describe_error
 from tensorfold.errors import RequestError
+from tensorfold.text.nesting import nests_deeper_than
 
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_DEPTH = 128
@@ -43,12 +44,9 @@ def parse_object(body: bytearray) -> dict[str, Any]:
         raise too_deep from None
     if not isinstance(content, dict):
         raise RequestError("The request body must be a JSON object.")
-    level: list[Any] = [content]
-    for _ in range(MAX_JSON_DEPTH):
-        items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
-            return content
-    raise too_deep
+    if nests_deeper_than(content, MAX_JSON_DEPTH):
+        raise too_deep
+    return content
 
 
 def server_event(content: dict[str, Any], *, named: bool = False) -> bytes:

@@ -54,6 +54,7 @@ class Intake:
         for prompt, (tokens, rules) in zip(prompts, self._read(prompts, options, min(1, max_tokens)), strict=True):
             keys = PageKeys(self.page_rows, tokens)  # hashed here, and not in a round
             is_chat = isinstance(prompt, Chat)
+            prompt_digest = hashlib.sha256(msgspec.json.encode(tokens)).digest() if rules.calling else b""
             for choice in range(n):
                 job = Job(
                     tokens=list(tokens),
@@ -69,7 +70,7 @@ class Intake:
                     forks_after_prompt=isinstance(prompt, Chat) and self._opens_tool_turns(prompt, options),
                 )
                 # A completion continues its prompt's text. A chat reply is a text of its own.
-                calls = rules.call_parser(_call_id_prefix(tokens, seed, choice)) if rules.calling else None
+                calls = rules.call_parser(_call_id_prefix(prompt_digest, seed, choice))
                 stream = TextStream(self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls)
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seed, n, arrived_s)
@@ -133,6 +134,6 @@ class Intake:
         )
 
 
-def _call_id_prefix(prompt: list[int], seed: int, choice: int) -> str:
+def _call_id_prefix(prompt_digest: bytes, seed: int, choice: int) -> str:
     """Not random, so that a repeated request gets the same reply in every field."""
-    return "call_" + hashlib.sha256(msgspec.json.encode([prompt, seed, choice])).hexdigest()[:20]
+    return "call_" + hashlib.sha256(msgspec.json.encode([prompt_digest, seed, choice])).hexdigest()[:20]

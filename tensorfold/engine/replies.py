@@ -97,7 +97,9 @@ def _grammar(
     field, shape = answer_shape(options.response_format, options.structured_outputs) or ("tools", None)
     if shape is None and not (calling and calling.needs_grammar):
         return None
-    if shape is not None and calling is not None:
-        grammars.compile(reply_grammar(shape, None, None), field)  # so that an error names the field at fault
-        field = "tools"
-    return grammars.compile(reply_grammar(shape, calling, reasoning), field)
+    try:
+        return grammars.compile(reply_grammar(shape, calling, reasoning), "tools" if calling else field)
+    except RequestError:
+        if shape is not None and calling is not None:
+            grammars.compile(reply_grammar(shape, None, None), field)  # so that the error names the field at fault
+        raise

@@ -10,7 +10,7 @@ from tensorfold.engine.forming import Formation
 from tensorfold.engine.generation import Choice, Event, Generation
 from tensorfold.engine.inbox import Inbox
 from tensorfold.engine.metrics import Metrics
-from tensorfold.errors import RequestError, TensorFoldError
+from tensorfold.errors import BUG_MESSAGE, RequestError, TensorFoldError
 from tensorfold.lanes.job import STRIKES_OF_A_SUSPECT, Job, Progress
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.member import Cause, RankLost
@@ -119,8 +119,7 @@ class Rounds:
         generation, choice = self._owners[progress.job]
         picks = progress.picks if choice.picks else progress.job.prompt_picks + progress.picks
         if progress.finish_reason == "error" and (failure := progress.job.guide and progress.job.guide.failure):
-            reason = f"The schema can't be enforced from here on: {failure}. Simplify it."
-            return self._fail(generation, RequestError(reason, code="schema_too_complex"))
+            return self._fail(generation, failure)
         if progress.finish_reason == "error" or not all(math.isfinite(pick.logprob or 0) for pick in picks):
             return self._fail(generation, TensorFoldError("The model's logits are not numbers. Check its weights."))
         if progress.finish_reason == "length" and progress.job in self._cut_short:
@@ -130,7 +129,7 @@ class Rounds:
             delta = choice.absorb(progress)
         except Exception:  # the parsers read whatever a model writes, and one reply must not end the others
             log.exception("A reply could not be parsed")
-            return self._fail(generation, TensorFoldError("The server hit a bug. Its log has the details."))
+            return self._fail(generation, TensorFoldError(BUG_MESSAGE))
         self._undelivered.append((generation, delta))
         if delta.finish_reason is not None:
             self._drop_choice(choice)

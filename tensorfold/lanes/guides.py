@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tensorfold.backends.sampling import Mask
+from tensorfold.errors import TensorFoldError
 
 PATIENCE_SHARE = 0.05  # of a decode step
 LEAST_PATIENCE_S = 0.001
@@ -13,7 +14,7 @@ ALONE_PATIENCE_S = 0.02  # which only a new arrival would notice
 class Guide(Protocol):
     """Says which tokens a reply may go on with. A mask depends on the tokens before it and on nothing else."""
 
-    failure: str | None  # why its masks allow no token
+    failure: TensorFoldError | None  # why its masks allow no token
 
     def binds(self, tokens: Sequence[int], draws: int) -> bool:
         """False if so many further draws are sure to be free."""
@@ -35,6 +36,8 @@ def collect_masks(
 ) -> dict[JobT, list[Mask] | None]:
     """For those of the jobs that are bound. None stands for masks that are late."""
     guides = {job: job.guide for job in drafts if job.guide and job.guide.binds(job.tokens, 1 + len(drafts[job]))}
+    if not guides:
+        return {}
     masks = {job: guide.masks(job.tokens, drafts[job], 0) for job, guide in guides.items()}  # all start at once
     deadline_s = clock_s() + (ALONE_PATIENCE_S if len(drafts) == 1 else max(LEAST_PATIENCE_S, PATIENCE_SHARE * step_s))
     for job in [job for job in masks if masks[job] is None]:

@@ -1,10 +1,10 @@
 """Compiles a grammar in a process of its own first. Some overflow llguidance's stack, and some take minutes."""
 
-import os
-import resource
 import subprocess
 import sys
 import threading
+
+from tensorfold.confinement import confine_this_process
 
 CPU_LIMIT_S = 5
 MEMORY_LIMIT_BYTES = 2 << 30
@@ -20,14 +20,7 @@ def is_safe_to_compile(grammar: str) -> bool:
 def _main() -> None:
     from llguidance import LLMatcher
 
-    os.nice(10)
-    for kind, limit in {
-        resource.RLIMIT_CPU: CPU_LIMIT_S,
-        resource.RLIMIT_DATA: MEMORY_LIMIT_BYTES,
-        resource.RLIMIT_CORE: 0,
-    }.items():
-        if not 0 <= resource.getrlimit(kind)[0] < limit:
-            resource.setrlimit(kind, (limit, limit))
+    confine_this_process(cpu_s=CPU_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES, niceness=10)
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
 

@@ -1,15 +1,19 @@
 """Masks that hold a reply to its grammar and its thinking budget."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher
 
 from tensorfold.backends.sampling import ANY_TOKEN, Mask
+from tensorfold.errors import BUG_MESSAGE, RequestError, TensorFoldError
 from tensorfold.text.grammar import Vocabulary
 from tensorfold.text.lark import plain_problem
 from tensorfold.text.reasoning import ReasoningSplitter
+
+log = logging.getLogger(__name__)
 
 
 class Budget:
@@ -46,7 +50,7 @@ class ReplyGuide:
     def __init__(
         self, prompt_length: int, vocabulary: Vocabulary, grammar: LLMatcher | None, budget: Budget | None
     ) -> None:
-        self.failure: str | None = None
+        self.failure: TensorFoldError | None = None
         self._prompt_length, self._vocabulary = prompt_length, vocabulary
         self._mask_bytes = 4 * -(-len(vocabulary.tokens) // 32)  # as llguidance's
         self._grammar, self._budget = grammar, budget
@@ -72,6 +76,9 @@ class ReplyGuide:
             return self._requests[key].result(wait_s)
         except TimeoutError:
             return None
+        except Exception:  # one reply must not end the others
+            log.exception("A reply's masks could not be worked out")
+            return [self._dead_end(TensorFoldError(BUG_MESSAGE))] * (1 + len(drafts))
 
     def _compute(self, news: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
         if self._matcher is None and self._grammar is not None:
@@ -101,6 +108,10 @@ class ReplyGuide:
             return ANY_TOKEN
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            self.failure = plain_problem(matcher.get_error())
-            return bytes(self._mask_bytes)
+            reason = f"The schema can't be enforced from here on: {plain_problem(matcher.get_error())}. Simplify it."
+            return self._dead_end(RequestError(reason, code="schema_too_complex"))
         return mask[: self._mask_bytes]
+
+    def _dead_end(self, failure: TensorFoldError) -> Mask:
+        self.failure = failure
+        return bytes(self._mask_bytes)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 import pytest
 
-from tensorfold import Engine, RequestError
+from tensorfold import Engine, RequestError, TensorFoldError
 from tensorfold.text.guide import ReplyGuide
 from tests.support.agents import CHAT_TOOLS, QUESTION, THINKING_TEMPLATE
 from tests.support.checkpoints import save_model
@@ -80,6 +80,15 @@ def test_a_grammar_that_outgrows_its_limits_fails_only_its_request(engine, monke
     monkeypatch.setattr(llguidance, "LLParserLimits", lambda **given: limits(**given, max_lexer_states=60))
     with pytest.raises(RequestError, match="from here on"):
         engine.generate("a", structured_outputs={"regex": "[ab]{300}"}, max_tokens=300)
+    assert engine.generate("a", structured_outputs={"regex": "b"}).text == "b"
+
+
+def test_a_bug_in_a_guide_fails_only_its_request(engine, monkeypatch, caplog):
+    monkeypatch.setattr(ReplyGuide, "_compute", lambda *_: 1 / 0)
+    with pytest.raises(TensorFoldError, match="hit a bug"):
+        engine.generate("a", structured_outputs={"regex": "b"})
+    monkeypatch.undo()
+    assert "ZeroDivisionError" in caplog.text
     assert engine.generate("a", structured_outputs={"regex": "b"}).text == "b"
 
 

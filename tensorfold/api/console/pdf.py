@@ -36,7 +36,7 @@ class PdfReader:
 
 
 def extract_text(content: bytes) -> str:
-    command = sys.executable, "-P", pdf_worker.__file__
+    command = sys.executable, "-P", "-m", pdf_worker.__name__
     try:
         worker = subprocess.run(command, input=content, capture_output=True, timeout=pdf_worker.MAX_SECONDS, check=True)
     except (subprocess.TimeoutExpired, subprocess.CalledProcessError):

@@ -2,9 +2,9 @@
 
 import io
 import json
-import os
-import resource
 import sys
+
+from tensorfold.confinement import confine_this_process
 
 MAX_PDF_BYTES = 16 << 20
 MAX_PAGES = 300
@@ -35,10 +35,7 @@ def text_of(content: bytes) -> str:
 
 
 def main() -> None:
-    os.nice(19)  # the ranks come first
-    for kind, most in ((resource.RLIMIT_AS, MAX_MEMORY_BYTES), (resource.RLIMIT_CPU, MAX_SECONDS)):
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
+    confine_this_process(cpu_s=MAX_SECONDS, memory_bytes=MAX_MEMORY_BYTES, niceness=19)  # the ranks come first
     try:
         answer = {"text": text_of(sys.stdin.buffer.read())}
     except Unreadable as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorfold.text.lark import Rules
+from tensorfold.text.nesting import nests_deeper_than
 from tensorfold.text.pieces import Call
 
 MAX_DEPTH = 64  # of arguments, which must be encoded again, and come back in a request
@@ -56,14 +57,6 @@ def read_json(text: str) -> tuple[Any, str]:
         value, end = json.JSONDecoder(strict=False).raw_decode(text := text.lstrip())
     except RecursionError:
         raise ValueError("it nests too deep") from None
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            item
-            for one in level
-            if isinstance(one, dict | list)
-            for item in (one.values() if isinstance(one, dict) else one)
-        ]
-        if not level:
-            return value, text[end:]
-    raise ValueError("it nests too deep")
+    if nests_deeper_than(value, MAX_DEPTH):
+        raise ValueError("it nests too deep")
+    return value, text[end:]
