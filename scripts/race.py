@@ -22,6 +22,8 @@ LONG_TOKENS, MIX_TOKENS = 4096, 1024  # the second is `tfrank bench`'s default
 # The peer's fastest of the settings tried.
 PEER_COPIES = "--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "31"
 PEER_AFTER_HISTORY = "--flash-attn", "off"
+PEER_AGENTS = "--slot-prompt-similarity", "0.9"  # or else agents take each other's slots, and miss the cache
+PEER_SMALL_STEPS = "--batch-size", "32", "--ubatch-size", "32"
 
 Command = tuple[str | Path, ...]
 Heat = tuple[Command, Command, list[Row]]  # our server, the other, and what they are timed on
@@ -76,11 +78,9 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
 
     plain, large = ("--no-drafts", "--tp", "2"), LARGER_MODEL
     if quantize:
-        packed, rows = (
-            ours(*plain, "--quantize", quantize),
-            [Row("One stream", streams(1)), Row("Eight streams", streams(8))],
-        )
-        yield packed, theirs("360m-q8_0.gguf"), [*rows, Row("A 512-token prompt", prompt(512))]
+        packed = ours(*plain, "--quantize", quantize)
+        rows = [Row("One stream", streams(1)), Row("Eight streams", streams(8)), Row("A 512-token prompt", prompt(512))]
+        yield packed, theirs("360m-q8_0.gguf", "--kv-unified"), rows
         yield packed, ours(*plain), [Row("One stream, against our own 16 bits", streams(1))]
         return
     rows = [
@@ -94,9 +94,12 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
             1.1,
             limit(large, LONG_TOKENS, LONG_TOKENS // 2, is_prompt=True),
         ),
-        Row("The agent mix's 95th-percentile first token", agents_wait_s, 3, unit="s"),
     ]
-    yield ours(*plain), theirs("360m-f16.gguf"), rows
+    yield ours(*plain), theirs("360m-f16.gguf", "--kv-unified"), rows
+    mix = Row("The agent mix's 95th-percentile first token", agents_wait_s, 3, unit="s")
+    yield ours(*plain), theirs("360m-f16.gguf", *PEER_AGENTS), [mix]
+    mix = Row("The same, with the peer's steps cut to 32 rows", agents_wait_s, unit="s")
+    yield ours(*plain), theirs("360m-f16.gguf", *PEER_AGENTS, *PEER_SMALL_STEPS), [mix]
     later = Row("One stream after 4,096 tokens", after_history, 1.25, limit(large, 1, LONG_TOKENS + 32))
     yield ours(*plain), theirs("360m-f16.gguf", *PEER_AFTER_HISTORY), [later]
     small = Row("One stream of the 135M model", streams(1), 1.1, limit(SMALL_MODEL, 1, 56))
@@ -106,7 +109,8 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
         theirs("360m-f16.gguf", *PEER_COPIES),
         [Row("A code edit, both with copy drafts", edit, 1.3)],
     )
-    yield ours(*plain), ours("--no-drafts"), [Row("Two ranks, against our own one with all cores", streams(1), 0.95)]
+    split = Row("Two ranks, against our own one with all cores", streams(1, 48), 0.95, pairs_factor=8)
+    yield ours(*plain), ours("--no-drafts"), [split]
 
 
 def main() -> None:
@@ -118,12 +122,12 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
-    seeds, results = [random.getrandbits(64) for _ in range(arguments.pairs)], []
+    results = []
     print(HEADER)
     for our_command, their_command, rows in heats(arguments.peer, arguments.files, arguments.quantize):
         if chosen := [row for row in rows if re.search(arguments.only, row.name)]:
             with serving(*our_command) as ours, serving(*their_command) as theirs:
-                results += [race(row, ours, theirs, seeds) for row in chosen]
+                results += [race(row, ours, theirs, arguments.pairs) for row in chosen]
     if arguments.chart:
         draw_chart(results, arguments.chart)
 

@@ -1,7 +1,6 @@
 """Races tfrank against llama.cpp's RPC modes across two network namespaces, a core each. It needs root."""
 
 import argparse
-import random
 import sys
 import tempfile
 from pathlib import Path
@@ -43,12 +42,7 @@ def main() -> None:
             print(HEADER)
             for name, flags in modes.items():
                 with serving(*peer, "--parallel", "1", "--ctx-size", "1024", *flags) as theirs:
-                    race(
-                        Row(name, streams(1, 48)),
-                        ours,
-                        theirs,
-                        [random.getrandbits(64) for _ in range(arguments.pairs)],
-                    )
+                    race(Row(name, streams(1, 48)), ours, theirs, arguments.pairs)
 
 
 if __name__ == "__main__":

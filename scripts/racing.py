@@ -22,6 +22,7 @@ class Row(NamedTuple):
     target: float | None = None
     limit: Callable[[], float] | None = None  # measures the most that the hardware could give just now
     unit: str = "tokens/s"
+    pairs_factor: int = 1  # more where the noise of a few pairs is wider than the way to the target
 
 
 class Result(NamedTuple):
@@ -33,19 +34,20 @@ def streams(count: int, tokens: int = 96) -> Load:
     return lambda client, seed: Bench(client, seed * count).streams(count, tokens)["tokens_per_second"]
 
 
-def race(row: Row, ours: Client, theirs: Client, seeds: Sequence[int]) -> Result:
+def race(row: Row, ours: Client, theirs: Client, pairs: int) -> Result:
     """Prints a line of the table."""
     figures: dict[Client, list[float]] = {ours: [], theirs: []}
     shares = []
     for client in figures:
         streams(1, 8)(client, random.getrandbits(64))  # to warm up
-    for pair, seed in enumerate(seeds):
+    for pair in range(pairs * row.pairs_factor):
+        seed = random.getrandbits(64)
         for client in (ours, theirs) if pair % 2 else (theirs, ours):
             figures[client].append(row.load(client, seed))
             if client is ours and row.limit is not None:
                 shares.append(figures[ours][-1] / row.limit())
-    pairs = zip(figures[ours], figures[theirs], strict=True)
-    ratios = [their / our if row.unit == "s" else our / their for our, their in pairs]
+    both = zip(figures[ours], figures[theirs], strict=True)
+    ratios = [their / our if row.unit == "s" else our / their for our, their in both]
     cells = [
         *(f"{statistics.median(values):.3g} {row.unit}" for values in figures.values()),
         f"{statistics.median(ratios):.2f}",
