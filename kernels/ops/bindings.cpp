@@ -57,7 +57,8 @@ struct Recording : Program {
     using Weights = std::span<const std::byte>;
 
     Cpu& cpu;
-    std::shared_ptr<Weights> after_last_gather = std::make_shared<Weights>();  // the first that a product reads
+    // What the newest gather reads while it waits. The next product to be recorded fills it in.
+    std::shared_ptr<Weights> weights_after_gather = std::make_shared<Weights>();
 };
 
 void require_weights(const Floats& vector, int count) {
@@ -104,9 +105,8 @@ void bind_moves_and_products(nb::class_<Recording>& type) {
         .def("linear",
              [](Recording& program, OwnedRows x, OwnedMatrix weights, OwnedRows out) {
                  program.fits(x, weights.inputs), program.fits(out, weights.outputs);
-                 if (program.after_last_gather->empty())
-                     *program.after_last_gather = {weights.panels,
-                                                   matrix_bytes(weights.packing, weights.outputs, weights.inputs)};
+                 const size_t bytes = matrix_bytes(weights.packing, weights.outputs, weights.inputs);
+                 if (program.weights_after_gather->empty()) *program.weights_after_gather = {weights.panels, bytes};
                  program.append([=](Cpu& cpu, int rows) { linear(cpu, rows, x, weights, out); });
              })
         .def("banked_linear",
@@ -134,7 +134,8 @@ void bind_moves_and_products(nb::class_<Recording>& type) {
                     own_width += rank == exchange.rank ? width : 0;
                 }
                 program.fits(piece, own_width), program.fits(out, out.width);
-                const auto next = program.after_last_gather = std::make_shared<Recording::Weights>();
+                const auto next = std::make_shared<Recording::Weights>();
+                program.weights_after_gather = next;
                 program.append(
                     [=, &exchange](Cpu& cpu, int rows) { gather(cpu, rows, exchange, piece, runs, out, *next); });
             },

@@ -10,8 +10,10 @@ namespace {
 void read_while_idle(const Exchange& exchange, std::span<const std::byte> weights) {
     constexpr size_t kMostBytes = 2 << 20, kBytesBetweenLooks = 4096, kLineBytes = 64;
     const size_t end = std::min(weights.size(), kMostBytes);
-    for (size_t at = 0; at < end && (at % kBytesBetweenLooks || exchange.would_idle()); at += kLineBytes)
+    for (size_t at = 0; at < end; at += kLineBytes) {
+        if (at % kBytesBetweenLooks == 0 && !exchange.would_idle()) return;
         static_cast<void>(*reinterpret_cast<const volatile char*>(&weights[at]));
+    }
 }
 
 }  // namespace
