@@ -97,9 +97,8 @@ def _grammar(
     field, shape = answer_shape(options.response_format, options.structured_outputs) or ("tools", None)
     if shape is None and not (calling and calling.needs_grammar):
         return None
-    try:
-        return grammars.compile(reply_grammar(shape, calling, reasoning), "tools" if calling else field)
-    except RequestError:
-        if shape is not None and calling is not None:
-            grammars.compile(reply_grammar(shape, None, None), field)  # so that the error names the field at fault
-        raise
+    if shape is not None and calling is not None:
+        # Alone first, so that an error names the field at fault, even where a forced call leaves the shape out.
+        grammars.compile(reply_grammar(shape, None, None), field)
+        field = "tools"
+    return grammars.compile(reply_grammar(shape, calling, reasoning), field)

@@ -70,9 +70,9 @@ class ReplyGuide:
     def masks(self, tokens: Sequence[int], drafts: Sequence[int], wait_s: float) -> list[Mask] | None:
         if news := tokens[self._sent_tokens :]:
             self._sent_tokens, self._requests = len(tokens), {}
-        if (key := tuple(drafts)) not in self._requests:
-            self._requests[key] = self._worker.submit(self._compute, news, key)
         try:
+            if (key := tuple(drafts)) not in self._requests:
+                self._requests[key] = self._worker.submit(self._compute, news, key)
             return self._requests[key].result(wait_s)
         except TimeoutError:
             return None
