@@ -14,6 +14,7 @@ from tests.support.lab import Lab
 from tests.support.server import wait_for
 
 MODEL, RPC_PORT = "HuggingFaceTB/SmolLM2-360M-Instruct", 50052
+ON_FIRST_HOST = "taskset", "-c", "0"
 
 
 def main() -> None:
@@ -37,11 +38,12 @@ def main() -> None:
             "Two RPC servers, split by tensor": ["--rpc", ",".join(places), "-ngl", "99", "-sm", "tensor"],
             "Half the layers local, half on an RPC server": ["--rpc", places[1], "-ngl", "16"],
         }
-        peer = "taskset", "-c", "0", arguments.programs / "llama-server", "--model", arguments.gguf, "--threads", "1"
-        with serving(TFRANK, "launch", "--no-drafts", "--model", folder, "--hosts", "a,b", "--ssh", lab.ssh) as ours:
+        peer = *ON_FIRST_HOST, arguments.programs / "llama-server", "--model", arguments.gguf, "--threads", "1"
+        flags = "--no-drafts", "--model", folder, "--hosts", "a,b", "--ssh", lab.ssh
+        with serving(*ON_FIRST_HOST, TFRANK, "launch", *flags) as ours:
             print(HEADER)
-            for name, flags in modes.items():
-                with serving(*peer, "--parallel", "1", "--ctx-size", "1024", *flags) as theirs:
+            for name, mode in modes.items():
+                with serving(*peer, "--parallel", "1", "--ctx-size", "1024", *mode) as theirs:
                     race(Row(name, streams(1, 48)), ours, theirs, arguments.pairs)
 
 
