@@ -1,5 +1,6 @@
 """A Ray batch job: answers each line of a file, on ranks that Ray places.
 
+echo "Name three rivers." >deploy/prompts.txt
 ray job submit --working-dir deploy -- python ray_job.py prompts.txt --tp 2
 """
 
