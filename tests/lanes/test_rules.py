@@ -206,6 +206,14 @@ def test_chances_move_only_at_the_depths_that_were_reached():
     assert odds.chances[:3] == pytest.approx([0.85 + 0.08 * 0.15, 0.75 * 0.92, 0.7])
 
 
+def test_a_copy_that_goes_on_is_drafted_to_full_depth_sooner_than_the_chances_would_learn(monkeypatch):
+    monkeypatch.setattr("tests.lanes.simulator.next_token", lambda content, token, *rest: (token + 1) % VOCABULARY)
+    rig = Rig(sources=["copies"], seconds={TARGET: lambda rows: 0.02 + 0.004 * rows})
+    job = rig.add([*range(VOCABULARY), 0, 1, 2], 100)
+    rig.run()
+    assert set(rig.rows_of(job)[-8:-1]) == {8}
+
+
 def test_a_good_drafter_goes_deep_and_a_costly_one_is_left_alone():
     rig = Rig(sources=["model"], drafter_error_rate=0)
     job = rig.add(4, 400)

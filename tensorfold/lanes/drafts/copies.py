@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from tensorfold.lanes.drafts.source import MAX_DEPTH
+from tensorfold.lanes.drafts.source import MAX_DEPTH, Offer
 from tensorfold.lanes.job import Job
 
 MATCH_TOKENS = 3
@@ -34,13 +34,16 @@ class Copies:
     def __init__(self) -> None:
         self._matchers: WeakKeyDictionary[Job, _Matcher] = WeakKeyDictionary()
 
-    def offer(self, job: Job) -> int:
+    def offer(self, job: Job) -> Offer:
         if job not in self._matchers:
             self._matchers[job] = _Matcher(len(job.tokens))
         matcher = self._matchers[job]
         matcher.catch_up(job.tokens)
         # A short match is often chance, so it must go on for a while to earn a deep draft.
-        return min(MAX_DEPTH, max(0, matcher.matched - 1))
+        depth = min(MAX_DEPTH, max(0, matcher.matched - 1))
+        # The longer a copy has been followed, the likelier it is to go on, whatever came of earlier ones.
+        followed = max(0, matcher.matched - MATCH_TOKENS)
+        return Offer(depth, followed / (followed + 2))
 
     def depth_cost_s(self, streams: int) -> float:
         return 0.0

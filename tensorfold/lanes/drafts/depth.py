@@ -106,11 +106,13 @@ class DepthRule:
         if job not in self._odds:
             self._odds[job] = {source: Odds() for source in self._sources}
         room = job.max_length - len(job.tokens) - 1
-        return [
-            _Bid(source, odds, list(itertools.accumulate(odds.chances[:depth], operator.mul)))
-            for source, odds in self._odds[job].items()
-            if (depth := min(room, source.offer(job))) > 0 and source.start_cost_s(job) < self._balances_s[source]
-        ]
+        bids = []
+        for source, odds in self._odds[job].items():
+            depth, least_chance = source.offer(job)
+            if min(room, depth) > 0 and source.start_cost_s(job) < self._balances_s[source]:
+                chances = (max(chance, least_chance) for chance in odds.chances[: min(room, depth)])
+                bids.append(_Bid(source, odds, list(itertools.accumulate(chances, operator.mul))))
+        return bids
 
     def _rate_alone(self, bid: _Bid) -> float:
         return max(

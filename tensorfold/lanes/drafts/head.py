@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tensorfold.backends.sampling import Pick
 from tensorfold.lanes.costs import StepCosts
-from tensorfold.lanes.drafts.source import MAX_DEPTH, draft_in_steps
+from tensorfold.lanes.drafts.source import MAX_DEPTH, Offer, draft_in_steps
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.ranks.step import DRAFT_HEAD
@@ -14,8 +14,8 @@ class DraftHead:
     def __init__(self, stepper: Stepper, costs: StepCosts) -> None:
         self._stepper, self._costs = stepper, costs
 
-    def offer(self, job: Job) -> int:
-        return MAX_DEPTH if job.target.drew else 0  # it starts from the row that drew the newest token
+    def offer(self, job: Job) -> Offer:
+        return Offer(MAX_DEPTH if job.target.drew else 0)  # it starts from the row that drew the newest token
 
     def depth_cost_s(self, streams: int) -> float:
         return self._costs.seconds(streams)

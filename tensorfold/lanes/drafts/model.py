@@ -4,7 +4,7 @@ import msgspec
 
 from tensorfold.backends.sampling import Pick
 from tensorfold.lanes.costs import StepCosts
-from tensorfold.lanes.drafts.source import MAX_DEPTH, draft_in_steps
+from tensorfold.lanes.drafts.source import MAX_DEPTH, Offer, draft_in_steps
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.pages import PagePool
 from tensorfold.lanes.stepper import Stepper
@@ -20,8 +20,8 @@ class DraftModel:
         self._stepper, self._costs, self._pool = stepper, costs, pool
         self._page_rows, self._chunk_rows = page_rows, chunk_rows
 
-    def offer(self, job: Job) -> int:
-        return MAX_DEPTH
+    def offer(self, job: Job) -> Offer:
+        return Offer(MAX_DEPTH)
 
     def depth_cost_s(self, streams: int) -> float:
         return self._costs.seconds(streams)

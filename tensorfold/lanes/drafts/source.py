@@ -1,7 +1,7 @@
 """What the depth rule asks of a source of drafts."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tensorfold.backends.sampling import NO_TOKEN, Pick
 from tensorfold.lanes.job import Job
@@ -10,9 +10,14 @@ from tensorfold.ranks.step import VERIFY_ROWS
 MAX_DEPTH = VERIFY_ROWS - 1
 
 
+class Offer(NamedTuple):
+    depth: int
+    least_chance: float = 0.0  # that each draft lands once it is reached, where the source itself can tell
+
+
 class DraftSource(Protocol):
-    def offer(self, job: Job) -> int:
-        """How many drafts it could give the job now."""
+    def offer(self, job: Job) -> Offer:
+        """The drafts that it could give the job now."""
 
     def depth_cost_s(self, streams: int) -> float:
         """The time to draft one more token for this many streams at once."""
