@@ -6,10 +6,9 @@
 namespace tensorfold {
 namespace {
 
-// One or two rows read several panels at once and wait on memory, so they fetch only a little ahead in each.
-// More rows have the time to fetch the whole of the next strip.
+// Tiles fetch the whole next strip. But one row waits on memory anyway, and loses by it if two strips overflow L2.
 constexpr ptrdiff_t lookahead_bytes(int rows, ptrdiff_t strip_bytes) {
-    return rows == 1 ? 256 : rows == 2 ? 1024 : strip_bytes;
+    return rows == 1 && strip_bytes > 256 * 1024 ? 2048 : strip_bytes;
 }
 
 // What a tile fetches for later tiles while it computes: for each panel, a stretch that starts so far on.
@@ -107,16 +106,14 @@ __attribute__((noinline)) void product_tile(Rows x, const Matrix& weights, int f
 
 template <class Weight>
 void product_of(Rows x, int rows, const Matrix& weights, int first_panel, int end_panel, Rows out) {
-    // Taller tiles for each of the packed types would double the time of the build.
-    constexpr int kMostRows = least(Register::kTileRows, Weight::kHasScales ? 6 : Register::kTileRows);
-    const int row_tiles = ceil_div(rows, kMostRows);
+    const int row_tiles = ceil_div(rows, Register::kTileRows);
     const int strip_panels = tile_panels(ceil_div(rows, row_tiles));
     const ptrdiff_t panel_stride = panel_bytes(weights.packing, weights.inputs);
     // A strip of panels stays in cache while every row passes over it, and the tiles share the
     // fetching of the next strip between them.
     for (int strip = first_panel; strip < end_panel; strip += strip_panels) {
         Lookahead ahead{lookahead_bytes(rows, strip_panels * panel_stride), row_tiles};
-        down_rows<kMostRows>(rows, [&](auto height, int row) {
+        down_rows(rows, [&](auto height, int row) {
             constexpr int R = decltype(height)::value;
             const Rows x_tile{x.data + row * x.stride, x.width, x.stride};
             const Rows out_tile{out.data + row * out.stride, out.width, out.stride};

@@ -92,12 +92,12 @@ TF_INLINE void across_panels(int panels, Body body) {
 }
 
 // Covers `rows` rows with tiles of nearly equal height: calls `body(Count<R>, first_row)` for each.
-template <int MostRows = Register::kTileRows, class Body>
+template <class Body>
 TF_INLINE void down_rows(int rows, Body body) {
     int first = 0;
-    for (int tiles_left = ceil_div(rows, MostRows); tiles_left > 0; --tiles_left) {
+    for (int tiles_left = ceil_div(rows, Register::kTileRows); tiles_left > 0; --tiles_left) {
         const int height = ceil_div(rows - first, tiles_left);
-        with_constant<MostRows>(height, [&](auto constant) { body(constant, first); });
+        with_constant<Register::kTileRows>(height, [&](auto constant) { body(constant, first); });
         first += height;
     }
 }

@@ -20,7 +20,7 @@ struct Register {
     static constexpr const char* kName = "avx512";
     static constexpr int kLanes = 16;
     static constexpr int kTileVectors = 24;
-    static constexpr int kTileRows = 12;
+    static constexpr int kTileRows = 6;  // by four panels: 12 by two is a tenth slower on Zen 4
 
     static Floats splat(float a) { return _mm512_set1_ps(a); }
     static Floats load(const float* from) { return _mm512_loadu_ps(from); }
