@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-SPIN_US = 300  # longer than most waits within a step
+SPIN_US = 2000  # outlasts the leader's turn on another rank's core; twice this halves two servers that share cores
 
 
 class CpuShare(NamedTuple):
