@@ -84,9 +84,12 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
         yield packed, ours(*plain), [Row("One stream, against our own 16 bits", streams(1))]
         return
     rows = [
-        Row("One stream", streams(1), 1.25, limit(large, 1, 56)),
+        Row("One stream", streams(1), 1.25, limit(large, 1, 56), pairs_factor=4),
         Row("Four streams", streams(4), 1.7, limit(large, 4, 56)),
         Row("Eight streams", streams(8), 1.5, limit(large, 8, 56)),
+    ]
+    yield ours(*plain), theirs("360m-f16.gguf", "--kv-unified"), rows
+    rows = [
         Row("A 512-token prompt", prompt(512), 1.1, limit(large, 512, 256, is_prompt=True)),
         Row(
             "A 4,096-token prompt",
@@ -95,19 +98,19 @@ def heats(peer: Path, files: Path, quantize: str | None) -> Iterator[Heat]:
             limit(large, LONG_TOKENS, LONG_TOKENS // 2, is_prompt=True),
         ),
     ]
-    yield ours(*plain), theirs("360m-f16.gguf", "--kv-unified"), rows
+    yield ours(*plain), theirs("360m-f16.gguf"), rows
     mix = Row("The agent mix's 95th-percentile first token", agents_wait_s, 3, unit="s")
     yield ours(*plain), theirs("360m-f16.gguf", *PEER_AGENTS), [mix]
     mix = Row("The same, with the peer's steps cut to 32 rows", agents_wait_s, unit="s")
     yield ours(*plain), theirs("360m-f16.gguf", *PEER_AGENTS, *PEER_SMALL_STEPS), [mix]
     later = Row("One stream after 4,096 tokens", after_history, 1.25, limit(large, 1, LONG_TOKENS + 32))
     yield ours(*plain), theirs("360m-f16.gguf", *PEER_AFTER_HISTORY), [later]
-    small = Row("One stream of the 135M model", streams(1), 1.1, limit(SMALL_MODEL, 1, 56))
+    small = Row("One stream of the 135M model", streams(1), 1.1, limit(SMALL_MODEL, 1, 56), pairs_factor=4)
     yield ours(*plain, model=SMALL_MODEL), theirs("135m-f16.gguf"), [small]
     yield (
         ours("--tp", "2"),
         theirs("360m-f16.gguf", *PEER_COPIES),
-        [Row("A code edit, both with copy drafts", edit, 1.3)],
+        [Row("A code edit, both with copy drafts", edit, 1.3, pairs_factor=4)],
     )
     split = Row("Two ranks, against our own one with all cores", streams(1, 48), 0.95, pairs_factor=8)
     yield ours(*plain), ours("--no-drafts"), [split]
