@@ -1,5 +1,6 @@
 import pytest
 
+from tensorfold.lanes.drafts.source import Offer
 from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
 
 real_models = pytest.mark.parametrize(
@@ -14,7 +15,7 @@ def always_draft(monkeypatch, *, copies):
     for name, value in ALWAYS_DRAFT.items():
         monkeypatch.setattr(f"tensorfold.lanes.drafts.depth.{name}", value)
     if not copies:
-        monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: 0)
+        monkeypatch.setattr("tensorfold.lanes.drafts.copies.Copies.offer", lambda self, job: Offer(0))
 
 
 def bits(reply):
