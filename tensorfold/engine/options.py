@@ -11,6 +11,7 @@ from tensorfold.text.dialect import Effort
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_SALT_CHARACTERS = 1024
 
 TokenCount = Annotated[int, Meta(ge=0)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -37,6 +38,7 @@ class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     ignore_eos: bool | None = None
     draft: bool | None = None
     cache_prompt: bool | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARACTERS)] | None = None
     priority: Literal["foreground", "background"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     structured_outputs: StructuredOutputs | None = None
