@@ -1,5 +1,6 @@
 """This copy of TensorFold: an id for its exact code, and the source to build it elsewhere."""
 
+import contextlib
 import functools
 import hashlib
 import io
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from tensorfold import _kernels
 
-_RANK_NEEDS = "grpcio", "msgspec", "numpy", "psutil", "pyzmq"
+_RANK_NEEDS = "grpcio", "msgspec", "numpy", "psutil", "pynacl", "pyzmq"
 
 
 @functools.cache
@@ -40,9 +41,16 @@ def source_archive() -> bytes:
 
 def rank_requirements() -> dict[str, list[str]]:
     """A rank needs few of the leader's packages. It gets the leader's torch, since bits follow the toolchain."""
-    by_name = {re.split(r"[^\w-]", line)[0]: line for line in metadata.requires("tensorfold") or []}
-    torch = f"torch=={torch_version()}"
-    return {"always": [by_name[name] for name in _RANK_NEEDS], "with_torch": [torch, by_name["nvidia-ml-py"]]}
+    ours = _requirements_of("tensorfold")
+    with_torch = [f"torch=={torch_version()}", ours["nvidia-ml-py"]]
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if "triton" in _requirements_of("torch"):  # which may allow several releases
+            with_torch.append(f"triton=={metadata.version('triton')}")
+    return {"always": [line for name, line in ours.items() if name in _RANK_NEEDS], "with_torch": with_torch}
+
+
+def _requirements_of(package: str) -> dict[str, str]:
+    return {re.split(r"[^\w-]", line)[0]: line for line in metadata.requires(package) or []}
 
 
 def _source_files() -> dict[str, Path]:
