@@ -20,6 +20,7 @@ def pull(
       tfrank pull owner/name --revision v1.0
     """
     from tensorfold.models import library
+    from tensorfold.text.tokenizer import Tokenizer
 
     announced: set[str] = set()
 
@@ -29,4 +30,4 @@ def pull(
             typer.echo(printable(line), err=True)
 
     with plain_errors():
-        typer.echo(library.pull(model, revision, announce))
+        typer.echo(library.pull(model, revision, announce, Tokenizer))

@@ -16,7 +16,7 @@ from tensorfold.models.digest import describe_model
 from tensorfold.models.files import read_text
 from tensorfold.models.footprint import footprint_of
 from tensorfold.models.generation_config import read_generation_config
-from tensorfold.models.hub import find_headers, find_model
+from tensorfold.models.hub import find_model, headers_before_download
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.step import DRAFTER, TARGET
 from tensorfold.text.dialect import Dialect
@@ -63,11 +63,9 @@ def _find(
     def vet(folder: Path) -> None:
         read_spec(folder)
         read_generation_config(folder)
-        try:
-            _, headers = find_headers(model, folder.name)
-        except StartError:  # some mirrors serve only whole files
-            return
-        footprint_of(spec_for(settings, folder, headers, is_drafter=is_drafter), headers, [1], 0)
+        Tokenizer(folder)
+        if (headers := headers_before_download(model, folder)) is not None:
+            footprint_of(spec_for(settings, folder, headers, is_drafter=is_drafter), headers, [1], 0)
 
     announce(f"Reading {model}")
     folder = find_model(model, revision, vet, announce)

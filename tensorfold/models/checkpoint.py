@@ -9,21 +9,20 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorfold.errors import StartError
-from tensorfold.models.files import read_json_object
 from tensorfold.models.numbers import widen
+from tensorfold.models.tensor_names import VISION_PREFIXES as VISION_PREFIXES
+from tensorfold.models.tensor_names import is_of_adapter, unwrapped
+from tensorfold.models.weight_files import MERGE_ADAPTER, Listing, weight_files
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 FLOAT_TYPES = "BF16", "F16", "F32"
-ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "U32": 4}
-VISION_PREFIXES = "model.visual.", "visual.", "vision_tower.", "vision_model."
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "U16": 2, "U32": 4}
 BLOCK_BYTES = 1 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -32,6 +31,25 @@ class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
+
+
+class Stamp(NamedTuple):
+    """Tells one state of a file from any other. No program can write to a file and keep its time of change."""
+
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> "Stamp":
+        stat = os.fstat(file.fileno())
+        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def require_unchanged(file: BinaryIO, stamp: Stamp | None) -> None:
+    """Call it after a read. What was read is then from the file as it was hashed."""
+    if stamp is not None and Stamp.of(file) != stamp:
+        raise StartError(f"{file.name} changed while it was being read. Start again once it is whole.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,7 @@ class TensorRows:
     offset_bytes: int
     dtype: str
     shape: tuple[int, int]
+    stamp: Stamp | None = None  # of the file when it was hashed
 
     @property
     def size(self) -> int:
@@ -66,7 +85,9 @@ class TensorRows:
             file.seek(self.offset_bytes)
             for first in range(0, rows, block_rows):
                 block = np.empty((min(block_rows, rows - first), row_bytes), np.uint8)
-                if file.readinto(block.data) != block.nbytes:
+                read_bytes = file.readinto(block.data)
+                require_unchanged(file, self.stamp)
+                if read_bytes != block.nbytes:
                     raise StartError(f"{self.path} was cut short while it was being read.")
                 yield block
 
@@ -82,34 +103,40 @@ class TensorRows:
         return widen(self.read(), self.dtype).ravel()
 
 
-def weight_file_names(folder: Path) -> list[str]:
-    """The files that hold the weights. As in transformers, a single file wins over an index."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise StartError(f"{folder / INDEX_FILE} has no weight_map.")
-    return sorted({str(name) for name in weight_map.values()})
-
-
 class Checkpoint:
-    def __init__(self, tensors_by_file: Mapping[Path, Mapping[str, StoredTensor]]) -> None:
-        self.files = list(tensors_by_file)
+    def __init__(
+        self,
+        tensors_by_file: Mapping[Path, Mapping[str, StoredTensor]],
+        extra_files: Sequence[Path] = (),
+        stamps: Mapping[Path, Stamp] | None = None,
+    ) -> None:
+        """Any of `extra_files` that repeats a tensor of an earlier file is left over from another upload."""
+        self.files: list[Path] = []
+        self.extra_files, self._stamps = extra_files, stamps or {}
         self._tensors: dict[str, StoredTensor] = {}
-        for path, tensors in tensors_by_file.items():
+        for path, saved in tensors_by_file.items():
+            tensors = _by_own_names(path, saved)
             if repeated := tensors.keys() & self._tensors.keys():
+                if path in extra_files:
+                    continue
                 raise StartError(f"{min(repeated)} is in {path.name} and in another of the checkpoint's files.")
+            self.files.append(path)
             self._tensors.update(tensors)
         self.unused_names = set(self._tensors)
         self.rows_asked_for: list[TensorRows] = []
 
     @classmethod
-    def of_files(cls, paths: Sequence[Path]) -> "Checkpoint":
-        return cls({path: _read_header(path) for path in paths})
+    def of_files(cls, paths: Sequence[Path], stamps: Mapping[Path, Stamp] | None = None) -> "Checkpoint":
+        """With `stamps`, reading fails once a file is no longer the one that was hashed."""
+        return cls({path: _read_header(path, stamps[path] if stamps else None) for path in paths}, (), stamps)
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Checkpoint":
-        return cls.of_files([folder / name for name in weight_file_names(folder)])
+        main, extra = ([folder / name for name in names] for names in weight_files(Listing(folder)))
+        return cls({path: _read_header(path, None) for path in main + extra}, extra)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -143,8 +170,21 @@ class Checkpoint:
         columns = columns or math.prod(shape[1:])
         rows = range(math.prod(shape) // columns) if rows is None else rows
         offset_bytes = tensor.offset_bytes + rows.start * columns * ELEMENT_BYTES[tensor.dtype]
-        self.rows_asked_for.append(TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns)))
+        stamp = self._stamps.get(tensor.path)
+        self.rows_asked_for.append(TensorRows(tensor.path, offset_bytes, tensor.dtype, (len(rows), columns), stamp))
         return self.rows_asked_for[-1]
+
+
+def _by_own_names(path: Path, saved: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in saved.items():
+        if is_of_adapter(name):
+            raise StartError(
+                f"{path.name} holds a PEFT adapter ({name}), which TensorFold does not apply. {MERGE_ADAPTER}"
+            )
+        if tensors.setdefault(unwrapped(name), tensor) is not tensor:
+            raise StartError(f"{path.name} holds {unwrapped(name)} twice, once under a trainer's prefix.")
+    return tensors
 
 
 def header_bytes(path: Path) -> int:
@@ -152,13 +192,18 @@ def header_bytes(path: Path) -> int:
         return 8 + int.from_bytes(file.read(8), "little")
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _read_header(path: Path, stamp: Stamp | None) -> dict[str, StoredTensor]:
     try:
-        file_bytes, data_start = path.stat().st_size, header_bytes(path)
-        if data_start > file_bytes:
-            raise ValueError("its header runs past its end")
         with path.open("rb") as file:
-            header = msgspec.json.decode(file.read(data_start)[8:], type=dict[str, msgspec.Raw])
+            file_bytes, start_of_file = Stamp.of(file).size_bytes, file.read(8)
+            data_start = 8 + int.from_bytes(start_of_file, "little")
+            text = file.read(data_start - 8) if data_start <= file_bytes else None
+            require_unchanged(file, stamp)
+        if start_of_file == b"version ":
+            raise StartError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        if text is None:
+            raise ValueError("its header runs past its end")
+        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
         tensors = {}
         for name, raw in header.items():
@@ -170,7 +215,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
                 raise ValueError(f"the size of {name} doesn't match its shape")
             tensors[name] = StoredTensor(path, start, entry.dtype, entry.shape)
     except OSError as error:
-        raise StartError(f"Can't read {path}: {error.strerror}. TensorFold needs safetensors weights.") from error
+        raise StartError(f"Can't read {path}: {error.strerror}.") from error
     except (ValueError, msgspec.DecodeError) as error:
         raise StartError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
     return tensors

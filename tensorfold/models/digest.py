@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from tensorfold.models.checkpoint import BLOCK_BYTES, Checkpoint, header_bytes, weight_file_names
+from tensorfold.models.checkpoint import BLOCK_BYTES, Checkpoint, header_bytes
 from tensorfold.models.files import cache_folder
 from tensorfold.models.spec import ModelFiles, ModelSpec, WeightFile
 
@@ -30,8 +30,7 @@ class _Note(msgspec.Struct):
 def describe_model(folder: Path, spec: ModelSpec, on_hashing: Callable[[Path], None] = lambda path: None) -> ModelFiles:
     checkpoint = Checkpoint.in_folder(folder)
     files = tuple(
-        WeightFile(name, path.stat().st_size, header_bytes(path))
-        for name, path in zip(weight_file_names(folder), checkpoint.files, strict=True)
+        WeightFile(str(path.relative_to(folder)), path.stat().st_size, header_bytes(path)) for path in checkpoint.files
     )
     return ModelFiles(str(folder), spec, files, tuple(checkpoint.dtypes), weights_digest(checkpoint.files, on_hashing))
 

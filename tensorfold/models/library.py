@@ -10,17 +10,17 @@ from pathlib import Path
 
 import huggingface_hub
 import msgspec
-from huggingface_hub import constants
 
 from tensorfold.errors import SettingsError, StartError, TensorFoldError
-from tensorfold.models import hub
+from tensorfold.models import hub, hub_cache
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.footprint import footprint_of
 from tensorfold.models.generation_config import read_generation_config
+from tensorfold.models.hub_cache import cache_path
 from tensorfold.models.in_use import claim, hold
 
-__all__ = ["StoredModel", "cache_path", "hold", "newer_revision", "pull", "remove", "stored_models"]
+__all__ = ["StoredModel", "cache_path", "hold", "newer_revision", "pull", "remove", "stored_ids", "stored_models"]
 
 _PREFIX = "models--"
 
@@ -34,8 +34,9 @@ class StoredModel(msgspec.Struct):
     problem: str | None  # why it can't be served
 
 
-def cache_path() -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+def stored_ids() -> list[str]:
+    """Quick, unlike `stored_models`."""
+    return list(_repositories())
 
 
 def stored_models() -> list[StoredModel]:
@@ -53,7 +54,12 @@ def newer_revision(model_id: str) -> str | None:
     return None if stored is not None and stored.name == latest else latest
 
 
-def pull(model_id: str, revision: str | None, announce: Callable[[str], None]) -> Path:
+def pull(
+    model_id: str,
+    revision: str | None,
+    announce: Callable[[str], None],
+    vet_tokenizer: Callable[[Path], object] = lambda folder: None,
+) -> Path:
     """Downloads a model, or what has changed in it. Older revisions stay, since a launch may name them."""
     if Path(model_id).expanduser().exists() and model_id not in _repositories():
         raise SettingsError(f"{model_id} is a path here, which `tfrank launch --model` takes as it is. Name a hub id.")
@@ -61,11 +67,9 @@ def pull(model_id: str, revision: str | None, announce: Callable[[str], None]) -
     def vet(folder: Path) -> None:
         spec = read_spec(folder)
         read_generation_config(folder)
-        try:
-            _, headers = hub.find_headers(model_id, folder.name)
-        except StartError:  # some mirrors serve only whole files
-            return
-        footprint_of(spec, headers, [1], 0)
+        vet_tokenizer(folder)
+        if (headers := hub.headers_before_download(model_id, folder)) is not None:
+            footprint_of(spec, headers, [1], 0)
 
     return hub.download(model_id, revision, vet, announce, vet_whole=_check_servable)
 
@@ -126,19 +130,28 @@ def _describe(model_id: str, repository: Path) -> StoredModel:
 
 def _best_copy(model_id: str, repository: Path) -> Path | None:
     copies = sorted(repository.glob("snapshots/*/"), key=lambda copy: copy.stat().st_mtime, reverse=True)
-    whole = (hub.cached_copy(model_id, revision) for revision in [None, *(copy.name for copy in copies)])
-    return next(filter(None, whole), copies[0] if copies else None)
+    main = hub_cache.snapshot_of(model_id, None)
+    whole = (copy for copy in [main, *copies] if copy is not None and _is_whole(model_id, copy))
+    return next(whole, copies[0] if copies else None)
+
+
+def _is_whole(model_id: str, copy: Path) -> bool:
+    with contextlib.suppress(StartError):
+        return hub_cache.lacking(hub_cache.kept_listing(model_id, copy)) is None
+    return False
 
 
 def _problem_with(model_id: str, copy: Path | None) -> str | None:
+    if copy is None:
+        return f"The download is incomplete. Run `tfrank pull {model_id}`."
     try:
-        if copy is not None and hub.cached_copy(model_id, copy.name):
+        if (lacking := hub_cache.lacking(hub_cache.kept_listing(model_id, copy))) is None:
             return _problem_with_whole(copy, frozenset(_file_sizes(copy).items()))
-        if copy is not None and (copy / "config.json").exists():
+        if (copy / "config.json").exists():
             read_spec(copy)  # there is no use in finishing what would be refused
     except StartError as error:
         return str(error)
-    return f"The download is incomplete, or has no safetensors weights. Run `tfrank pull {model_id}`."
+    return f"The download is incomplete: it lacks {lacking}. Run `tfrank pull {model_id}`."
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _shared_blobs
@@ -17,27 +16,21 @@ from tensorfold.cli.main import app
 from tensorfold.models import library
 from tensorfold.models.hub import find_model
 from tests.support.checkpoints import edit_json, edit_weights
-from tests.support.hub import Hub, serving
+from tests.support.hub import standing_in
 
 TINY, LONGER_NAME = "acme/tiny", "acme/tiny-chat"
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+@pytest.fixture
+def cache(tmp_path):
     return tmp_path / "cache"
 
 
 @pytest.fixture(autouse=True)
-def hub(tiny_model, monkeypatch):
-    hub = Hub()
-    hub.publish(TINY, tiny_model)
-    hub.publish(LONGER_NAME, tiny_model)
-    with serving(hub.handler()) as url:
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+def hub(tiny_model, cache, monkeypatch):
+    with standing_in(monkeypatch, cache) as hub:
+        hub.publish(TINY, tiny_model)
+        hub.publish(LONGER_NAME, tiny_model)
         yield hub
 
 

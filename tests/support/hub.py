@@ -7,6 +7,9 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
+from huggingface_hub import constants
+
 
 @contextlib.contextmanager
 def serving(handler):
@@ -19,19 +22,35 @@ def serving(handler):
             server.shutdown()
 
 
+@contextlib.contextmanager
+def standing_in(monkeypatch, cache):
+    """Yields a Hub that this process takes for the real one, with `cache` for its cache."""
+    hub = Hub()
+    with serving(hub.handler()) as url:
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        yield hub
+
+
 class Hub:
     def __init__(self):
-        self.commits, self.heads, self.downloads = {}, {}, []
+        self.commits, self.heads, self.downloads, self.requests = {}, {}, [], []
         self.before_download = lambda name: True  # False refuses it
 
     def publish(self, model_id, folder):
         """The same files make the same commit, as in a fork."""
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        files = {
+            str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()
+        }
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[commit], self.heads[model_id] = files, commit
         return commit
 
     def answer(self, method, path, is_ranged):
+        self.requests.append(path)
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.+))?)?"
         model_id, route, revision, name = re.fullmatch(pattern, path).groups()
         if model_id not in self.heads:
@@ -40,13 +59,15 @@ class Hub:
         if commit not in self.commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         files = self.commits[commit]
+        if route == "tree" and name:
+            files = {path: content for path, content in files.items() if path.startswith(f"{name}/")}
         if route == "tree":
             tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
             return 200, {}, json.dumps(tree).encode()
         if route != "resolve":
             return 200, {}, json.dumps({"id": model_id, "sha": commit}).encode()
         if name not in files:
-            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         if method == "GET" and not is_ranged:
             if not self.before_download(name):
                 return 403, {}, b""
