@@ -10,6 +10,7 @@ from tensorfold.models.files import read_json_object
 from tensorfold.models.formats import refuse_other_formats
 from tensorfold.models.rope import read_rope, stretched
 from tensorfold.models.spec import ModelSpec
+from tensorfold.models.transformers_import import import_transformers
 
 # Keys that change the computation, each with the values that we compute. Absent or null is fine.
 _COMPUTED_VALUES: dict[str, tuple[Any, ...]] = {
@@ -44,11 +45,10 @@ def read_spec(folder: Path, context: int | None = None) -> ModelSpec:
     name = str(raw.get("model_type")).removesuffix("_text")
     _refuse_what_we_do_not_compute(name, raw)
 
-    from transformers import AutoConfig  # takes seconds, so after the checks that don't need it
-
     try:
-        # Its config classes know the defaults, and the spellings of older releases.
-        whole = AutoConfig.for_model(**raw)
+        with import_transformers() as transformers:  # takes seconds, so after the checks that don't need it
+            # Its config classes know the defaults, and the spellings of older releases.
+            whole = transformers.AutoConfig.for_model(**raw)
         config = whole.get_text_config()
         if getattr(config, "head_dim", None) is None:
             config.head_dim = config.hidden_size // config.num_attention_heads
