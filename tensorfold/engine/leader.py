@@ -16,7 +16,7 @@ from tensorfold.engine.launching import open_launcher
 from tensorfold.engine.metrics import Metrics
 from tensorfold.engine.roster import Roster
 from tensorfold.engine.rounds import Rounds
-from tensorfold.engine.served import Served, read_served
+from tensorfold.engine.served import Served, check_weights_again, read_served
 from tensorfold.engine.settings import Settings
 from tensorfold.errors import StartError, TensorFoldError, UnavailableError
 from tensorfold.models.library import hold
@@ -156,6 +156,8 @@ class Leader:
         short_starts = 0
         while True:
             try:
+                self._close_group()
+                check_weights_again(served, self._announce)
                 return self._form(self._start_group(launcher, roster), served, roster)
             except RankLost as lost:
                 self._note_failure(lost, roster)

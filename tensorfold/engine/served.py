@@ -12,13 +12,15 @@ from tensorfold.engine.specs import spec_for, stretch_warning
 from tensorfold.errors import RequestError, StartError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
-from tensorfold.models.digest import describe_model
+from tensorfold.models.digest import describe_model, hash_again
 from tensorfold.models.files import read_text
 from tensorfold.models.footprint import footprint_of
 from tensorfold.models.generation_config import read_generation_config
 from tensorfold.models.hub import find_model, headers_before_download
-from tensorfold.models.spec import ModelFiles
-from tensorfold.ranks.step import DRAFTER, TARGET
+from tensorfold.models.in_use import hold
+from tensorfold.models.spec import ModelFiles, ModelSpec
+from tensorfold.models.weight_files import left_out
+from tensorfold.ranks.step import DRAFTER
 from tensorfold.text.dialect import Dialect
 from tensorfold.text.grammar import Grammars
 from tensorfold.text.tokenizer import Tokenizer
@@ -39,38 +41,66 @@ class Served:
 
 def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
-    models = [_find(settings, settings.model, settings.revision, announce, is_drafter=False)]
-    folder = Path(models[TARGET].folder)
-    if warning := stretch_warning(models[TARGET].spec):
+    folder, spec = _find(settings, settings.model, settings.revision, template, announce, is_drafter=False)
+    found = [(folder, spec)]
+    if warning := stretch_warning(spec):
         log.warning("%s", warning)
     tokenizer = Tokenizer(folder, template)
-    known_tokens = min(tokenizer.known_tokens, models[TARGET].spec.vocab_size)
+    known_tokens = min(tokenizer.known_tokens, spec.vocab_size)
     if settings.drafter is not None:
-        models.append(_find(settings, settings.drafter, None, announce, is_drafter=True))
-        drafter = models[DRAFTER]
-        if drafter.spec.vocab_size < known_tokens or Tokenizer(Path(drafter.folder)).vocabulary != tokenizer.vocabulary:
+        found.append(_find(settings, settings.drafter, None, None, announce, is_drafter=True))
+        drafter_folder, drafter_spec = found[DRAFTER]
+        if drafter_spec.vocab_size < known_tokens or Tokenizer(drafter_folder).vocabulary != tokenizer.vocabulary:
             raise StartError(
                 f"--drafter {settings.drafter} has other tokens than the model. Choose one with the same tokenizer."
             )
     dialect, (defaults, end_tokens) = Dialect(tokenizer), _request_defaults(settings, folder, tokenizer)
     grammars = Grammars(tokenizer, known_tokens, end_tokens)  # now, since it holds the GIL for a while
+    models = [_describe(*each, announce) for each in found]  # last, so that no refusal waits for hashing
     return Served(models, tokenizer, dialect, grammars, known_tokens, defaults, end_tokens)
 
 
+def check_weights_again(served: Served, announce: Callable[[str], None]) -> None:
+    """Before a recovery, so that files that were only touched or copied back can still be sent to hosts."""
+    for model in served.models:
+        try:
+            hash_again(model, _hashing_lines(announce))
+        except (StartError, OSError) as error:  # hosts that kept their rows need none, and other ranks will refuse
+            log.warning("%s", error)
+
+
 def _find(
-    settings: Settings, model: str, revision: str | None, announce: Callable[[str], None], *, is_drafter: bool
-) -> ModelFiles:
+    settings: Settings,
+    model: str,
+    revision: str | None,
+    template: str | None,
+    announce: Callable[[str], None],
+    *,
+    is_drafter: bool,
+) -> tuple[Path, ModelSpec]:
     def vet(folder: Path) -> None:
         read_spec(folder)
         read_generation_config(folder)
-        Tokenizer(folder)
+        Tokenizer(folder, template)
         if (headers := headers_before_download(model, folder)) is not None:
             footprint_of(spec_for(settings, folder, headers, is_drafter=is_drafter), headers, [1], 0)
 
     announce(f"Reading {model}")
     folder = find_model(model, revision, vet, announce)
-    spec = spec_for(settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter)
-    return describe_model(folder, spec, lambda path: announce(f"Hashing {path.name}, which is new or has changed"))
+    return folder, spec_for(settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter)
+
+
+def _describe(folder: Path, spec: ModelSpec, announce: Callable[[str], None]) -> ModelFiles:
+    with hold(folder):
+        model = describe_model(folder, spec, _hashing_lines(announce))
+    if names := left_out(folder, [file.name for file in model.files]):
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        log.info("Not loaded from %s: %s%s", folder, ", ".join(names[:3]), more)
+    return model
+
+
+def _hashing_lines(announce: Callable[[str], None]) -> Callable[[Path], None]:
+    return lambda path: announce(f"Hashing {path.name}, which is new or has changed")
 
 
 def _request_defaults(settings: Settings, folder: Path, tokenizer: Tokenizer) -> tuple[Options, frozenset[int]]:

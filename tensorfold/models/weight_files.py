@@ -73,8 +73,10 @@ def weight_files(listing: Listing) -> WeightFiles:
 
 def left_out(folder: Path, served: Collection[str]) -> list[str]:
     """Weight files that the folder holds or its index names, and that aren't served."""
-    names = {path.name for path in folder.glob("*.safetensors")} | set(_named_beside(folder, SINGLE_FILE))
-    return sorted(names - {str(PurePosixPath(name)) for name in served})
+    names = {path.name for path in folder.glob("*.safetensors")}
+    with contextlib.suppress(StartError):
+        names |= {str(PurePosixPath(name)) for name in _read_index(folder / INDEX_FILE)}
+    return sorted(names.difference(served))
 
 
 def refuse_adapter(listing: Listing) -> None:

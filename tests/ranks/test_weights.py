@@ -1,12 +1,16 @@
 """A shard's way from the leader to a host that lacks it."""
 
 import contextlib
+import hashlib
 import itertools
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from tensorfold.errors import StartError
 from tensorfold.models.config import read_spec
 from tensorfold.models.digest import describe_model
 from tensorfold.ranks.weights import wire
@@ -23,7 +27,7 @@ def model(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(wire, "PIECE_BYTES", 1000)
     monkeypatch.setattr("tensorfold.ranks.weights.client.CONNECT_TIMEOUT_S", 1)
-    return describe_model(tiny_model, read_spec(tiny_model))
+    return describe_model(shutil.copytree(tiny_model, tmp_path / "model"), read_spec(tiny_model))
 
 
 @pytest.fixture
@@ -72,3 +76,25 @@ def test_the_token_opens_the_checkpoints_files_and_nothing_else(model, access):
         client = WeightClient(replace(access, token=token))
         with contextlib.closing(client), pytest.raises(ConnectionError, match=refusal):
             list(client.read(wire.Wanted(model.digest, name, [(0, 9)])))
+
+
+@pytest.mark.parametrize("has_sent_some", [False, True])
+def test_no_piece_is_sent_from_a_file_that_has_changed(model, access, has_sent_some):
+    path = Path(model.folder, NAME)
+    with contextlib.closing(WeightClient(access)) as client:
+        if has_sent_some:
+            received_bytes(model, client.read, [(0, 1000)])
+        path.write_bytes(path.read_bytes()[::-1])
+        with pytest.raises(StartError, match=f"{NAME} (has )?changed"):
+            received_bytes(model, client.read, [(1000, 2000)])
+
+
+def test_pieces_that_the_first_release_kept_are_checked_once_and_only_wrong_ones_are_sent(model, access):
+    kept = Path(model.folder, NAME).read_bytes()[:2000] + b"other weights".ljust(1000)
+    entries = [[NAME, at, at + 1000, hashlib.sha256(kept[at : at + 1000]).hexdigest()] for at in (0, 1000, 2000)]
+    folder = Mirror(model, None, print).folder
+    (folder / "0.safetensors").write_bytes(kept)
+    (folder / "journal").write_text("\n".join(map(json.dumps, entries)))
+    with contextlib.closing(WeightClient(access)) as client:
+        assert received_bytes(model, client.read, [(0, 3000)]) == 1000
+    assert received_bytes(model, None, [(0, 3000)]) == 0

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 import msgspec
 
+from tensorfold.errors import StartError
 from tensorfold.ranks.weights import wire
 from tensorfold.transport.network import with_port
 
@@ -25,6 +26,8 @@ class WeightClient:
         try:
             yield from call(wanted, metadata=[(wire.TOKEN_HEADER, self._token)])
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:  # which is no fault of the link's
+                raise StartError(f"the leader can't send its weights. {error.details()}") from None
             raise ConnectionError(f"the weights stopped coming from {self.address}: {error.details()}") from None
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from tensorfold.errors import StartError
 from tensorfold.models.files import cache_folder
@@ -32,6 +33,7 @@ class _Entry(msgspec.Struct, frozen=True, array_like=True):
     start: int
     end: int
     sha256: str
+    is_checked: bool = False  # by the leader, against the digest. Earlier releases sent whatever was at the path.
 
 
 class Mirror:
@@ -54,7 +56,9 @@ class Mirror:
                         ranges_by_name.get(file.name, []),
                         [each for each in entries if each.file_name == file.name],
                     )
-                    missing[file.name] = _without(needed, self._intact(copy.fileno(), own, needed))
+                    intact = list(self._intact(copy.fileno(), own, needed))
+                kept = [(entry.start, entry.end) for entry in self._checked(file.name, intact, append)]
+                missing[file.name] = _without(needed, kept)
             due_bytes = self.received_bytes + sum(end - start for gaps in missing.values() for start, end in gaps)
             if (short_bytes := due_bytes - self.received_bytes - shutil.disk_usage(self.folder).free) > 0:
                 raise StartError(f"its weights need {short_bytes / MIB:,.0f} MiB more room in {self.folder}. Free some")
@@ -65,19 +69,29 @@ class Mirror:
                             raise ConnectionError(f"a piece of {name} arrived damaged")
                         copy.seek(piece.start)
                         copy.write(piece.content)
-                        append(_Entry(name, piece.start, piece.start + len(piece.content), piece.sha256))
+                        append(_Entry(name, piece.start, piece.start + len(piece.content), piece.sha256, True))
                         self.received_bytes += len(piece.content)
                         self._report(f"has received {self.received_bytes / MIB:,.0f} of {due_bytes / MIB:,.0f} MiB")
             if self.received_bytes != due_bytes:
                 raise ConnectionError("the leader's checkpoint is shorter than it was")
 
-    def _intact(self, copy_fd: int, entries: list[_Entry], needed: list[Range]) -> Iterator[Range]:
+    def _intact(self, copy_fd: int, entries: list[_Entry], needed: list[Range]) -> Iterator[_Entry]:
         needed = _without(needed, [])  # in order, and merged
         for entry in sorted(entries, key=lambda entry: entry.start):
             if (before := bisect.bisect_left(needed, (entry.end, 0))) and needed[before - 1][1] > entry.start:
                 self._report("is checking the weights that it kept")
                 if hashlib.sha256(os.pread(copy_fd, entry.end - entry.start, entry.start)).hexdigest() == entry.sha256:
-                    yield entry.start, entry.end
+                    yield entry
+
+    def _checked(self, name: str, entries: list[_Entry], append: Callable[[_Entry], object]) -> Iterator[_Entry]:
+        yield from (entry for entry in entries if entry.is_checked)
+        if unchecked := [entry for entry in entries if not entry.is_checked]:
+            wanted = wire.Wanted(self._model.digest, name, [(each.start, each.end) for each in unchecked], True)
+            for entry, piece in zip(unchecked, self._fetch(wanted), strict=True):
+                self._report("is checking the weights that it kept")
+                if piece.sha256 == entry.sha256:
+                    append(replace(entry, is_checked=True))
+                    yield entry
 
     @contextlib.contextmanager
     def _locked_journal(self) -> Iterator[tuple[set[_Entry], Callable[[_Entry], object]]]:
@@ -95,6 +109,7 @@ class Mirror:
                     entry = msgspec.json.decode(line, type=_Entry)
                     if 0 <= entry.start < entry.end <= entry.start + wire.PIECE_BYTES < 2**62:
                         entries.add(entry)
+            entries -= {replace(entry, is_checked=False) for entry in entries if entry.is_checked}
             yield entries, lambda entry: journal.write(b"\n" + msgspec.json.encode(entry))
 
 

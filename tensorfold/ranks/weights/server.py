@@ -1,6 +1,7 @@
 """The leader's side: serves byte ranges of its checkpoints to whoever has the launch's token."""
 
 import datetime
+import functools
 import hashlib
 import os
 import secrets
@@ -15,6 +16,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tensorfold.errors import StartError
+from tensorfold.models.checkpoint import Stamp, require_unchanged
+from tensorfold.models.digest import hash_again
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.weights import wire
 from tensorfold.transport.network import with_port
@@ -24,9 +28,8 @@ class WeightServer:
     """It listens only while ranks load, and only where a rank that lacks weights will call."""
 
     def __init__(self, models: Sequence[ModelFiles]) -> None:
-        self._paths = {
-            (model.digest, file.name): Path(model.folder, file.name) for model in models for file in model.files
-        }
+        self._models = {(model.digest, file.name): model for model in models for file in model.files}
+        self._stamps_of = functools.cache(_stamps_of)
         self._token = secrets.token_hex(32)
         self._key, self._certificate = _new_certificate()
         self._servers: dict[str, tuple[Any, int]] = {}  # each with its port, by address
@@ -51,14 +54,31 @@ class WeightServer:
         offered = dict(call.invocation_metadata()).get(wire.TOKEN_HEADER, "")
         if not secrets.compare_digest(offered.encode(), self._token.encode()):
             call.abort(grpc.StatusCode.UNAUTHENTICATED, "this is not the launch's token")
-        if (path := self._paths.get((wanted.checkpoint_digest, wanted.file_name))) is None:
+        if (model := self._models.get((wanted.checkpoint_digest, wanted.file_name))) is None:
             call.abort(grpc.StatusCode.NOT_FOUND, "the leader serves no such file")
-        assert path is not None
-        with path.open("rb") as file:
-            for start, end in wanted.ranges:
-                for first in range(start, end, wire.PIECE_BYTES):
-                    content = os.pread(file.fileno(), min(wire.PIECE_BYTES, end - first), first)
-                    yield wire.Piece(first, content, hashlib.sha256(content).hexdigest())
+        assert model is not None
+        path = Path(model.folder, wanted.file_name)
+        try:
+            yield from _pieces(path, self._stamps_of(model)[path], wanted)
+        except (StartError, OSError) as error:
+            call.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+
+def _stamps_of(model: ModelFiles) -> dict[Path, Stamp]:
+    def refuse(path: Path) -> None:  # the leader has just hashed them, and a rank can't wait for it to do so again
+        raise StartError(f"{path} has changed since it was hashed. Start again once it is whole.")
+
+    return hash_again(model, refuse).stamps
+
+
+def _pieces(path: Path, stamp: Stamp, wanted: wire.Wanted) -> Iterator[wire.Piece]:
+    """A host keeps them under the checkpoint's digest, so none leaves unless it is from the file that was hashed."""
+    with path.open("rb") as file:
+        for start, end in wanted.ranges:
+            for first in range(start, end, wire.PIECE_BYTES):
+                content = os.pread(file.fileno(), min(wire.PIECE_BYTES, end - first), first)
+                require_unchanged(file, stamp)
+                yield wire.Piece(first, b"" if wanted.hashes_only else content, hashlib.sha256(content).hexdigest())
 
 
 def _new_certificate() -> tuple[bytes, bytes]:

@@ -20,6 +20,7 @@ class Wanted(msgspec.Struct, frozen=True):
     checkpoint_digest: str
     file_name: str
     ranges: list[tuple[int, int]]  # of bytes
+    hashes_only: bool = False  # the pieces then come without their content
 
 
 class Piece(msgspec.Struct, frozen=True):
