@@ -6,14 +6,25 @@ import typer
 
 from tensorfold.cli import flags
 from tensorfold.cli.flags import option
-from tensorfold.cli.reporting import plain_errors, print_json
+from tensorfold.cli.reporting import plain_errors, print_json, printable
 from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, Settings
 from tensorfold.errors import SettingsError
 from tensorfold.lanes.memory_plan import GIB, MemoryPlan, plan_memory
 
 GB10_BANDWIDTH_GB_S = 273.0
 ROCE_EXCHANGE_US = 15.0
-_MODEL_FLAGS = "model", "revision", "quantize", "kv_dtype", "drafter", "tp", "shares", "memory_gib", "device_gib"
+_MODEL_FLAGS = (
+    "model",
+    "revision",
+    "quantize",
+    "kv_dtype",
+    "drafter",
+    "no_drafts",
+    "tp",
+    "shares",
+    "memory_gib",
+    "device_gib",
+)
 _BARE_FLAGS = "page_rows", "fixed_mib"
 
 
@@ -33,6 +44,7 @@ def plan(
     quantize: flags.Quantize = None,
     kv_dtype: flags.KvDtype = "auto",
     drafter: flags.Drafter = None,
+    no_drafts: Annotated[bool, typer.Option("--no-drafts", help="Leave out the model's MTP head.")] = False,
     tp: flags.Ranks = None,
     shares: flags.Shares = None,
     context: flags.Context = None,
@@ -103,8 +115,9 @@ def _plan_model(
         find_headers(settings.model, settings.revision),
         *([find_headers(settings.drafter, None)] if settings.drafter else []),
     ]
+    unused: list[str] = []
     models = [
-        (spec_for(settings, folder, checkpoint, is_drafter=number > 0), checkpoint)
+        (spec_for(settings, folder, checkpoint, is_drafter=number > 0, on_unused=unused.append), checkpoint)
         for number, (folder, checkpoint) in enumerate(found)
     ]
     spec, shares = models[0][0], settings.rank_shares
@@ -129,6 +142,8 @@ def _plan_model(
             }
             for rank, footprint in enumerate(ranks)
         ],
+        "draft_head": spec.draft_head,
+        "unused": unused,
         "bandwidth_gb_s": bandwidth_gb_s,
         "exchange_us": exchange_us,
         "decode_ceiling_tokens_per_second": decode_ceiling(spec, by_model[0], bandwidth_gb_s * 1e9, exchange_us / 1e6),
@@ -153,6 +168,10 @@ def _print_plan(memory: MemoryPlan, details: dict[str, Any]) -> None:
         typer.echo(f"Warning: {warning}")
     if not details:
         return
+    if details["draft_head"]:
+        typer.echo("The model's MTP head drafts, and is counted in the weights.")
+    for line in details["unused"]:
+        typer.echo(printable(line))
     typer.echo("\nRank  Share  Heads  KV heads  Weights GiB  Pages and cache GiB  Total GiB")
     for rank in details["ranks"]:
         weights_gib, pool_gib = rank["weight_bytes"] / GIB, rank["pool_bytes"] / GIB

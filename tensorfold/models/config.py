@@ -1,5 +1,6 @@
 """Reads config.json into a ModelSpec, and refuses by name whatever we don't compute."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from tensorfold.models.rope import read_rope, stretched
 from tensorfold.models.spec import ModelSpec
 from tensorfold.models.transformers_import import import_transformers
 
-# Keys that change the computation, each with the values that we compute. Absent or null is fine.
+# Keys that change the computation, each with the values that we compute unless a family has its own. Absent or null is
+# fine. Several are the publishers' alone: transformers takes the published value for granted.
 _COMPUTED_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
@@ -20,11 +22,11 @@ _COMPUTED_VALUES: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (),
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
-    "attn_output_gate": (True,),
-    "index_kpool_compress": (True,),
-    "mhc": (True,),
-    "scoring_func": ("sigmoid",),
+    "attn_output_gate": (False,),
+    "output_gate_type": (),
+    "scoring_func": ("softmax",),
 }
+_TRAINERS_MARKS = re.compile("^(?:FSDP|DDP|Replicate|Parametrized)+")  # torch's wrappers put them before a class's name
 MOST_TAPS = 8  # so that a ring holds them, beside a page and a round of drafts
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -80,20 +82,23 @@ def _refuse_what_we_do_not_compute(name: str, raw: dict[str, Any]) -> None:
         )
     if isinstance(text_config := raw.get("text_config"), dict):
         raw = raw | {key: value for key, value in text_config.items() if key != "architectures"}
-    architectures = [], *([name] for name in family.architectures)
-    for key, computed in {
-        **_COMPUTED_VALUES,
-        **dict.fromkeys(family.refused_keys, ()),
-        "architectures": architectures,
-    }.items():
+    architectures = raw.get("architectures") or []
+    for each in architectures if isinstance(architectures, list) else [architectures]:
+        if _TRAINERS_MARKS.sub("", str(each)) not in family.architectures:
+            raise _not_computed("architectures", architectures)
+    for key, computed in {**_COMPUTED_VALUES, **family.computed_values}.items():
         if raw.get(key) is not None and raw[key] not in computed:
-            raise StartError(
-                f"config.json asks for {key} = {str(raw[key])[:80]}, which TensorFold does not compute. "
-                "Choose a checkpoint without it."
-            )
+            raise _not_computed(key, raw[key])
     for key in ("quantization_config", "compression_config", "quantization"):
         if isinstance(raw.get(key), dict):
             refuse_other_formats(raw[key], key)
+
+
+def _not_computed(key: str, value: object) -> StartError:
+    return StartError(
+        f"config.json asks for {key} = {str(value)[:80]}, which TensorFold does not compute. "
+        "Choose a checkpoint without it."
+    )
 
 
 def _rope_fields(name: str, config: Any, context: int | None) -> dict[str, Any]:

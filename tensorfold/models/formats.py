@@ -15,18 +15,8 @@ from numpy.typing import NDArray
 from tensorfold.backends.stored import Block, Packing
 from tensorfold.errors import StartError
 from tensorfold.models.checkpoint import FLOAT_TYPES, Checkpoint, TensorRows
+from tensorfold.models.compressed_scales import ENCODING, CompressedScales, is_compressed
 
-# Activations and the cache aren't quantized as the publisher's engine would, so their scales go unused.
-UNUSED_SUFFIXES = (
-    ".input_scale",
-    ".input_global_scale",
-    ".q_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-    ".k_bias",
-    ".v_bias",
-)
 FP8_BLOCK, MXFP8_GROUP, NVFP4_GROUP = 128, 32, 16
 
 _READ_VALUES: dict[str, tuple[Any, ...]] = {  # wherever these keys are in a quantization config
@@ -49,6 +39,7 @@ _READ_VALUES: dict[str, tuple[Any, ...]] = {  # wherever these keys are in a qua
         "dense",
     ),
     "fmt": ("e4m3",),
+    "weight_scale_encoding": (ENCODING,),
     "weight_block_size": ([FP8_BLOCK, FP8_BLOCK], [1, MXFP8_GROUP]),
     "block_structure": ([FP8_BLOCK, FP8_BLOCK],),
     "group_size": (-1, 16, 32, 64, 128),
@@ -64,7 +55,8 @@ def refuse_other_formats(config: Mapping[str, Any], path: str) -> None:
         if value is not None and (value.lower() if isinstance(value, str) else value) not in read:
             raise StartError(
                 f"config.json has {path}.{key} = {str(value)[:80]}, a format that TensorFold does not read. It reads "
-                "NVFP4, FP8, MXFP8 and MLX affine in 4 and 8 bits, and --quantize packs a 16-bit checkpoint."
+                f"NVFP4 with plain or {ENCODING} scales, FP8, MXFP8 and MLX affine in 4 and 8 bits, and --quantize "
+                "packs a 16-bit checkpoint."
             )
     for key, value in config.items():
         if isinstance(value, dict):
@@ -140,7 +132,12 @@ class _Source:
     def nvfp4(self) -> MatrixRows:
         inputs = self.shape[-1]
         codes = self._own_rows(self.codes_name, math.ceil(inputs / 2), "U8")
-        scales = self._own_rows(f"{self.name}.weight_scale", math.ceil(inputs / NVFP4_GROUP), "F8_E4M3")
+        scales_name, groups = f"{self.name}.weight_scale", math.ceil(inputs / NVFP4_GROUP)
+        scales = (
+            CompressedScales(self.checkpoint, scales_name, (math.prod(self.shape[:-1]), groups), self.rows)
+            if is_compressed(self.checkpoint, scales_name)
+            else self._own_rows(scales_name, groups, "F8_E4M3")
+        )
         name = self._first_of("weight_global_scale", "weight_scale_2")  # compressed-tensors' divides
         overall = self.checkpoint.rows(name, (1,) * len(self.checkpoint[name].shape))
 

@@ -1,8 +1,9 @@
 """What a family's file provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.decoder import BlockMaker, DraftHeadNames
 from tensorfold.models.shard import Shard
 
@@ -13,11 +14,12 @@ class Family(NamedTuple):
     architectures: tuple[str, ...]
     fields: Callable[[Any], Fields]  # from transformers' config, beyond those that all families have
     block: BlockMaker
-    draft_head: Callable[[str, int], DraftHeadNames] | None = None  # from the tensors' root and the layer count
+    # The MTP heads that a checkpoint holds, given the model's layer count. The first drafts.
+    draft_heads: Callable[[Checkpoint, int], list[DraftHeadNames]] = lambda checkpoint, layers: []
     norm_offset: Callable[[Shard], float] = lambda shard: 0.0
     stretches: bool = False  # its publisher supports YaRN past the window
     partial_rope: bool = False
-    refused_keys: tuple[str, ...] = ()  # which other families compute
+    computed_values: Mapping[str, tuple[Any, ...]] = {}  # where they differ from those in config.py
 
 
 def layers_of_kind(config: Any, key: str, kind: str, *others: str) -> tuple[int, ...]:

@@ -1,13 +1,19 @@
 """GLM-4.5 and its successors: Llama's blocks, with sigmoid routing, a shared expert and a draft head."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from tensorfold.backends.shapes import Routing
+from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.decoder import DraftHeadNames
 from tensorfold.models.families import llama
 from tensorfold.models.families.family import Family, Fields
+from tensorfold.models.formats import has_matrix
+from tensorfold.models.shard import root_of
 from tensorfold.models.spec import Experts
+
+ROUTING_VALUES = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
 
 def experts(config: Any, layers: Iterable[int]) -> Experts:
@@ -24,8 +30,13 @@ def experts(config: Any, layers: Iterable[int]) -> Experts:
     return Experts((*layers, config.num_hidden_layers), routing, size, size * config.n_shared_experts)
 
 
-def draft_head(root: str, layers: int) -> DraftHeadNames:
-    return DraftHeadNames(f"{root}.layers.{layers}", "", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm")
+def draft_heads(checkpoint: Checkpoint, layers: int) -> list[DraftHeadNames]:
+    """They are numbered on from the model's layers, and only their projections tell them from those."""
+    prefixes = (f"{root_of(checkpoint)}.layers.{layer}" for layer in itertools.count(layers))
+    return [
+        DraftHeadNames(prefix, "", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm")
+        for prefix in itertools.takewhile(lambda prefix: has_matrix(checkpoint, f"{prefix}.eh_proj"), prefixes)
+    ]
 
 
 def _fields(config: Any) -> Fields:
@@ -36,4 +47,11 @@ def _fields(config: Any) -> Fields:
     }
 
 
-GLM4_MOE = Family(("Glm4MoeForCausalLM",), _fields, llama.block, draft_head, partial_rope=True)
+GLM4_MOE = Family(
+    ("Glm4MoeForCausalLM",),
+    _fields,
+    llama.block,
+    draft_heads,
+    partial_rope=True,
+    computed_values={**ROUTING_VALUES, "sliding_window": (), "swiglu_limit": ()},
+)

@@ -56,4 +56,14 @@ def _fields(config: Any) -> Fields:
     }
 
 
-GLM5_NEXT = Family(("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM"), _fields, _block, glm4_moe.draft_head)
+GLM5_NEXT = Family(
+    ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM"),
+    _fields,
+    _block,
+    glm4_moe.draft_heads,
+    computed_values={
+        **glm4_moe.ROUTING_VALUES,
+        **dict.fromkeys(("index_kpool_compress", "mhc", "mla_use_nope"), (True,)),
+        "output_gate_type": ("sigmoid",),
+    },
+)

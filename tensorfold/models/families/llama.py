@@ -53,8 +53,8 @@ def _qwen3_moe(config: Any) -> Fields:
     return _mistral(config) | attention_biases(config) | {"head_norms": True, "experts": experts}
 
 
-LLAMA = Family(("LlamaForCausalLM", "LLaMAForCausalLM"), _llama, block, refused_keys=("sliding_window",))
-MISTRAL = Family(("MistralForCausalLM",), _mistral, block, refused_keys=("layer_types",))
+LLAMA = Family(("LlamaForCausalLM", "LLaMAForCausalLM"), _llama, block, computed_values={"sliding_window": ()})
+MISTRAL = Family(("MistralForCausalLM",), _mistral, block, computed_values={"layer_types": ()})
 QWEN2 = Family(("Qwen2ForCausalLM",), _qwen2, block, stretches=True)
 QWEN3 = Family(("Qwen3ForCausalLM",), _qwen3, block, stretches=True)
 QWEN3_MOE = Family(("Qwen3MoeForCausalLM",), _qwen3_moe, block, stretches=True)

@@ -3,15 +3,19 @@
 from typing import Any
 
 from tensorfold.backends.shapes import DeltaShape, Routing
+from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.decoder import DraftHeadNames
 from tensorfold.models.families.family import Family, Fields, layers_of_kind
 from tensorfold.models.families.llama import attention_biases
+from tensorfold.models.formats import has_matrix
 from tensorfold.models.layers.attention import Attention
 from tensorfold.models.layers.basic import Block, Mixer
 from tensorfold.models.layers.delta import GatedDeltaNet, has_taps_in_the_middle
 from tensorfold.models.layers.mlp import mlp_for
 from tensorfold.models.shard import Shard
 from tensorfold.models.spec import DeltaRule, Experts
+
+_HEAD_PREFIXES = "mtp", "model.language_model.mtp", "model.mtp", "language_model.mtp"  # Qwen's, then converters'
 
 
 def _block(shard: Shard, name: str, layer: int) -> Block:
@@ -45,8 +49,12 @@ def _with_experts(config: Any) -> Fields:
     }
 
 
-def _draft_head(root: str, layers: int) -> DraftHeadNames:
-    return DraftHeadNames("mtp", ".layers.0", ".pre_fc_norm_embedding", ".pre_fc_norm_hidden", ".fc", ".norm")
+def _draft_heads(checkpoint: Checkpoint, layers: int) -> list[DraftHeadNames]:
+    return [
+        DraftHeadNames(prefix, ".layers.0", ".pre_fc_norm_embedding", ".pre_fc_norm_hidden", ".fc", ".norm")
+        for prefix in _HEAD_PREFIXES
+        if has_matrix(checkpoint, f"{prefix}.fc") or f"{prefix}.layers.0.input_layernorm.weight" in checkpoint
+    ]
 
 
 def _norm_offset(shard: Shard) -> float:
@@ -60,10 +68,11 @@ QWEN3_5 = Family(
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
     _dense,
     _block,
-    _draft_head,
+    _draft_heads,
     _norm_offset,
     stretches=True,
     partial_rope=True,
+    computed_values={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish"), "norm_topk_prob": (True,)},
 )
 QWEN3_5_MOE = QWEN3_5._replace(
     architectures=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"), fields=_with_experts
