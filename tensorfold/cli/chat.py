@@ -26,11 +26,13 @@ def chat(
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.
 
+    Piped input is one message.
+
     \b
     Examples:
       tfrank chat
       tfrank chat http://spark-a:8080 --system "Answer in one sentence."
-      echo "Name three rivers." | tfrank chat --temperature 0
+      tfrank chat --system "Summarize this." <notes.txt
     """
     from tensorfold.cli.conversation import Conversation
     from tensorfold.probe.client import Client
@@ -39,27 +41,30 @@ def chat(
         raise typer.BadParameter("it must be a finite number", param_hint="--temperature")
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
-    is_typed = sys.stdin.isatty()
+            stream.reconfigure(errors="replace", newline=None)
     with plain_errors():
         client = Client(url, api_key, model)
         fields = {"temperature": temperature, "max_tokens": max_tokens}
         conversation = Conversation(client, system, {key: value for key, value in fields.items() if value is not None})
-        if is_typed:
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401  (which gives input() editing and recall)
-            conversation.greet()
+        if not sys.stdin.isatty():
+            conversation.take_piped(_unfenced(sys.stdin.read().removeprefix("\ufeff")).rstrip("\n"))
+            raise typer.Exit(EXIT_FAILED if conversation.has_failed else 0)
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (which gives input() editing and recall)
+        conversation.greet()
         while not conversation.has_ended:
             try:
-                conversation.take(*_next_entry(_typed_lines() if is_typed else iter(sys.stdin)))
+                conversation.take(*_next_entry(_typed_lines()))
             except EOFError:
                 break
             except KeyboardInterrupt:
-                if not is_typed:
-                    raise
                 typer.echo(err=True)
-            if conversation.has_failed and not is_typed:  # the lines that follow count on the one that failed
-                raise typer.Exit(EXIT_FAILED)
+
+
+def _unfenced(text: str) -> str:
+    """A first line of quotes that nothing closes was put before a file. One that is closed is the file's own."""
+    first_line, _, rest = text.partition("\n")
+    return rest if first_line.strip() == FENCE and rest.count(FENCE) % 2 == 0 else text
 
 
 def _typed_lines() -> Iterator[str]:
@@ -88,5 +93,5 @@ def _next_entry(lines: Iterator[str]) -> tuple[str, bool]:
     for line in lines:
         if line.strip() == FENCE:
             break
-        fenced.append(line.rstrip("\r\n"))
+        fenced.append(line)
     return "\n".join(fenced), True

@@ -36,6 +36,12 @@ class Conversation:
         elif entry.strip():
             self._ask(self._turns, entry)
 
+    def take_piped(self, text: str) -> None:
+        if text.strip():
+            self._ask([], text)
+        else:
+            self._fail("The input is empty. Pipe a message in, or run this at a terminal.")
+
     def _obey(self, command: str, argument: str | None) -> None:
         match command, argument:
             case "help", None:
@@ -73,6 +79,8 @@ class Conversation:
                     display.show(piece.text, is_reasoning=False)
         except ProbeError as error:
             remedy = " /undo or /clear makes room." if earlier and error.code == "context_length_exceeded" else ""
+            if error.code == "model_not_found" and self._client.follow_switch():
+                remedy = f" Now chatting with {self._client.model}."
             return self._fail(f"{error}\nThat message was not kept.{remedy}")
         except KeyboardInterrupt:
             if reply:

@@ -90,14 +90,18 @@ class Client:
             timeout=httpx.Timeout(TIMEOUT_S, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
-        try:
-            cards = _accepted(self._http.get(f"{self.url}/v1/models")).json()["data"]
-            card = next((card for card in cards if card["id"] == model), cards[0])
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-            raise ProbeError(f"No OpenAI-compatible server answers at {self.url}: {error}. Check the URL.") from error
+        self._asked_model = model
+        card = self._model_card()
         self.model: str = model or card["id"]
         self.window: int | None = card.get("max_model_len")
         self._extra_fields = (extra_fields or {}) if card.get("owned_by") == "tensorfold" else {}
+
+    def follow_switch(self) -> bool:
+        """Moves to the model that is served now, unless one was asked for. Returns whether that is another."""
+        earlier = self.model
+        with contextlib.suppress(ProbeError):
+            self.model = self._asked_model or self._model_card()["id"]
+        return self.model != earlier
 
     def complete(self, prompt: str | list[int], max_tokens: int, **fields: Any) -> TimedReply:
         """Streams a greedy completion that runs to `max_tokens`, unless `fields` say otherwise."""
@@ -133,6 +137,13 @@ class Client:
                     )
         if not has_finished:
             raise ProbeError(f"{self.url} ended a stream before the reply's end. Check that it is still running.")
+
+    def _model_card(self) -> dict[str, Any]:
+        try:
+            cards = _accepted(self._http.get(f"{self.url}/v1/models")).json()["data"]
+            return dict(next((card for card in cards if card["id"] == self._asked_model), cards[0]))
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise ProbeError(f"No OpenAI-compatible server answers at {self.url}: {error}. Check the URL.") from error
 
     def _chunks(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         # As ASCII, so that bytes in an argument that aren't UTF-8 get the server's refusal and no traceback.

@@ -24,7 +24,7 @@ CONTROLS = "a\x1b]0;title\x07\x9b2J\r\x08\x85\u2028b\tc"
 @pytest.fixture
 def scripted():
     """It replies "re: QUESTION", but for the questions that it knows."""
-    heard, hung_up = [], threading.Event()
+    heard, models, hung_up = [], ["first"], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def start(self, status, body=None):
@@ -37,11 +37,13 @@ def scripted():
             self.wfile.write(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode())
 
         def do_GET(self):
-            self.start(200, {"data": [{"id": "scripted"}]})
+            self.start(200, {"data": [{"id": models[0]}]})
 
         def do_POST(self):
-            messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-            heard.append([message["content"] for message in messages])
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if body["model"] not in models:
+                return self.start(404, {"error": {"message": "No such model.", "code": "model_not_found"}})
+            heard.append([message["content"] for message in body["messages"]])
             question = heard[-1][-1]
             if question == "refuse":
                 return self.start(400, {"error": {"message": "Too\x07 long.", "code": "context_length_exceeded"}})
@@ -59,35 +61,48 @@ def scripted():
             pass
 
     with serving(Handler) as url:
-        yield SimpleNamespace(url=url, heard=heard, hung_up=hung_up)
+        yield SimpleNamespace(url=url, heard=heard, models=models, hung_up=hung_up)
 
 
 def piped(text, *words, **options):
     return CliRunner().invoke(app, ["chat", *map(str, words)], input=text, catch_exceptions=False, **options)
 
 
-def test_piped_lines_are_turns_and_commands(scripted):
-    lines = 'a\n\n/etc/b c\n/retry\n/undo\n/system new\n"""\n/exit\n  d\n"""\n/clear\n/system\ne\n/exit\nf\n'
-    result = piped(lines, scripted.url, "--system", "old")
-    assert (result.exit_code, result.stderr) == (0, "")
-    assert result.stdout.startswith("re: a\nre: /etc/b c\n")
-    second = ["old", "a", "re: a", "/etc/b c"]
-    assert scripted.heard == [["old", "a"], second, second, ["new", "a", "re: a", "/exit\n  d"], ["e"]]
-
-
-def test_only_the_answer_goes_to_standard_output_and_no_control_character_does(scripted):
-    result = piped(b"think\ncontrols\n\xff", scripted.url)
-    assert result.stdout_bytes.decode() == "re: think\na]0;title2J\u2028b\tc\nre: \ufffd\n"
-    assert result.stderr == "hmm\n"
+SOURCE = '"""\nA docstring.\n"""\n\n/exit\n    indented'
 
 
 @pytest.mark.parametrize(
-    ("line", "named"),
-    [("refuse", "400: Too long."), ("break", "before the reply's end"), ("/undo", "nothing to"), ("/hlep", "/help")],
+    ("text", "message"),
+    [
+        (f"# A comment\n{SOURCE}\n", f"# A comment\n{SOURCE}"),
+        (f"{SOURCE}\n", SOURCE),
+        (f'"""\n{SOURCE}\n', SOURCE),  # after `echo '"""'`
+        ('"""\nSome\nnotes\n', "Some\nnotes"),
+        ("/exit\n", "/exit"),
+        (b"caf\xe9", "caf\ufffd"),
+        ("\ufeff  One\r\nTwo\r\n", "  One\nTwo"),
+    ],
 )
-def test_a_failure_ends_a_piped_chat(line, named, scripted):
-    result = piped(f"{line}\nnext\n", scripted.url)
-    assert (result.exit_code, named in result.stderr, "next" in result.stdout) == (1, True, False)
+def test_piped_input_is_one_message(text, message, scripted):
+    result = piped(text, scripted.url, "--system", "Summarize.")
+    assert (result.exit_code, result.stderr, scripted.heard) == (0, "", [["Summarize.", message]])
+
+
+def test_only_the_answer_goes_to_standard_output_and_no_control_character_does(scripted):
+    results = [piped(text, scripted.url) for text in ("think", "controls")]
+    assert [(result.stdout_bytes.decode(), result.stderr) for result in results] == [
+        ("re: think\n", "hmm\n"),
+        ("a]0;title2J\u2028b\tc\n", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [("refuse", "400: Too long."), ("break", "before the reply's end"), (" \n", "empty")],
+)
+def test_a_failure_is_the_status_of_a_piped_chat(text, named, scripted):
+    result = piped(text, scripted.url)
+    assert (result.exit_code, named in result.stderr) == (1, True)
 
 
 def test_at_a_terminal(scripted):
@@ -117,6 +132,19 @@ def test_at_a_terminal(scripted):
         process.send_signal(signal.SIGINT)
         assert scripted.hung_up.wait(30)
         enter(b"last\n", b"re: last")
+        assert scripted.heard[-1] == ["think", "re: think", "hang", "re: hang", "last"]
+
+        scripted.heard.clear()
+        for line in (b"/clear", b"/system new", b"a", b"/etc/b c", b"/retry", b"/undo"):
+            enter(line + b"\n")
+        enter(b"/hlep\n", b"/help lists")
+        enter(b'"""\n/exit\n  d\n"""\n', b"re: /exit")
+        second = ["new", "a", "re: a", "/etc/b c"]
+        assert scripted.heard == [["new", "a"], second, second, ["new", "a", "re: a", "/exit\n  d"]]
+
+        scripted.models[:] = ["second"]
+        enter(b"lost\n", b"not kept. Now chatting with second.")
+        enter(b"again\n", b"re: again")
         enter(b"\x04")
         assert process.wait(30) == 0
     finally:
@@ -124,7 +152,6 @@ def test_at_a_terminal(scripted):
         process.wait()
         os.close(keyboard)
         os.close(terminal)
-    assert scripted.heard[-1] == ["think", "re: think", "hang", "re: hang", "last"]
 
 
 def test_with_a_real_server(tiny_model):
@@ -132,9 +159,10 @@ def test_with_a_real_server(tiny_model):
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
         reply = server.ready().openai.chat.completions.create(model="a", messages=messages, temperature=0, max_tokens=8)
         flags = server.url, "--system", "Be brief.", "--temperature", 0, "--max-tokens", 8
-        result = piped("Hello\n" + "word " * 300, *flags, env={"TFRANK_API_KEY": "secret"})
+        result = piped("Hello\n", *flags, env={"TFRANK_API_KEY": "secret"})
         assert result.stdout.strip() == printable(reply.choices[0].message.content).strip() != ""
-        assert (result.exit_code, "/undo or /clear makes room" in result.stderr) == (1, True)
+        result = piped("word " * 300, *flags, "--api-key", "secret")
+        assert (result.exit_code, "maximum context length" in result.stderr) == (1, True)
         assert "--api-key" in piped("Hello", server.url).stderr
     result = piped("Hello", f"127.0.0.1:{free_port()}")
     assert (result.exit_code, "Check the URL" in result.stderr) == (1, True)
