@@ -25,18 +25,22 @@ from tensorfold.errors import QueueFullError
 
 LARGE_BODY_BYTES = 256 << 10
 MAX_WAITING_BYTES = 256 << 20
+_PDF_IN_BASE64 = b"JVBERi"
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
-    large_bodies = _LargeBodies()
+    large_bodies, bodies_with_pdfs = _SlowBodies(), _SlowBodies()
 
     def posted(answer: Callable[[dict[str, Any], Intake, Leader], Response]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body, leader = await read_body(request), current_leader()
             intake = leader.serving().intake
-            async with large_bodies.turn(request, len(body)):
+            line = (
+                bodies_with_pdfs if _PDF_IN_BASE64 in body else large_bodies if len(body) > LARGE_BODY_BYTES else None
+            )
+            async with line.turn(request, len(body)) if line else contextlib.nullcontext():
                 return await asyncio.to_thread(lambda: answer(parse_object(body), intake, leader))  # it may tokenize
 
         return endpoint
@@ -84,17 +88,14 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
     ]
 
 
-class _LargeBodies:
-    """They take turns at being tokenized, so that small ones never queue behind them."""
+class _SlowBodies:
+    """They take turns at being read, so that quick ones never queue behind them."""
 
     def __init__(self) -> None:
         self._lock, self._waiting_bytes = asyncio.Lock(), 0
 
     @contextlib.asynccontextmanager
     async def turn(self, request: Request, size_bytes: int) -> AsyncIterator[None]:
-        if size_bytes <= LARGE_BODY_BYTES:
-            yield
-            return
         if self._waiting_bytes + size_bytes > MAX_WAITING_BYTES:
             raise QueueFullError(f"{MAX_WAITING_BYTES >> 20} MiB of requests wait to be read. Try again shortly.")
         self._waiting_bytes += size_bytes

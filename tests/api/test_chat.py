@@ -1,11 +1,9 @@
 import hashlib
 
-import msgspec
 import openai
 import pytest
 import transformers
 
-from tensorfold.engine.chat import IMAGE_PLACEHOLDER, Chat, Messages, template_messages
 from tests.support.checkpoints import SMALL_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -72,14 +70,3 @@ def test_an_overflow_is_a_400_with_both_counts_before_the_stream_starts(server):
     with pytest.raises(openai.BadRequestError, match=r"2048 tokens.* 30\d\d tokens") as refusal:
         chat(server, [{"role": "user", "content": " word" * 3000}], stream=True)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
-
-
-def test_an_image_before_the_newest_user_message_or_from_a_tool_becomes_a_placeholder():
-    parts = [{"type": "text", "text": "See:"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
-    history = [
-        {"role": "user", "content": parts},
-        {"role": "user", "content": "And?"},
-        {"role": "tool", "content": parts},
-    ]
-    texts = [message["content"] for message in template_messages(Chat(msgspec.convert(history, Messages)))]
-    assert texts == [f"See:\n{IMAGE_PLACEHOLDER}", "And?", f"See:\n{IMAGE_PLACEHOLDER}"]

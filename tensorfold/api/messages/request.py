@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from tensorfold.api.errors import refuse_unsupported, renaming_fields, unsupported
 from tensorfold.api.messages.reply import MessageReply
-from tensorfold.engine.chat import CalledFunction, Chat, ContentPart, Message, ToolCall
+from tensorfold.engine.chat import CalledFunction, Chat, ContentPart, File, Message, ToolCall, file_text
 from tensorfold.engine.checking import checked
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import Options, SamplingOptions, Stops, TokenCount
@@ -21,6 +21,12 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class _Source(msgspec.Struct):
+    type: str
+    data: str = ""
+    content: "str | list[_Block]" = ""
+
+
 class _Block(msgspec.Struct):
     type: str
     text: str | None = None
@@ -31,7 +37,9 @@ class _Block(msgspec.Struct):
     tool_use_id: str = ""
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
-    source: dict[str, Any] | str | None = None
+    source: _Source | str | None = None
+    title: str | None = None
+    context: str | None = None
     tool_name: str = ""
 
 
@@ -156,7 +164,7 @@ def _messages(turn: _Turn, field: str) -> Iterator[tuple[str, Message]]:
     for index, block in enumerate(blocks):
         if block.type == "tool_result":
             yield f"{field}[{index}].content", _tool_message(block)
-    parts = [_part(block) for block in blocks if block.type != "tool_result"]
+    parts = [part for block in blocks if block.type != "tool_result" for part in _parts(block)]
     if parts or not blocks:
         yield field, Message(turn.role, parts)
 
@@ -173,17 +181,33 @@ def _assistant_message(blocks: list[_Block], field: str) -> Message:
 
 
 def _tool_message(result: _Block) -> Message:
-    content = result.content or ""
-    blocks = content if isinstance(content, list) else [_Block("text", str(content))]
-    parts = list(map(_part, blocks))
+    parts = _parts_within(result.content)
     if result.is_error:
         parts.insert(0, ContentPart("text", "The tool failed:"))
     return Message("tool", parts, tool_call_id=result.tool_use_id)
 
 
-def _part(block: _Block) -> ContentPart:
-    if block.type == "document" and isinstance(block.source, dict) and block.source.get("type") == "text":
-        return ContentPart("text", str(block.source.get("data", "")))
+def _parts(block: _Block) -> list[ContentPart]:
     if block.type == "tool_reference":
-        return ContentPart("text", block.tool_name)
-    return ContentPart(block.type, block.text)
+        return _texts(block.tool_name)
+    if block.type == "search_result":
+        return _texts(block.title, str(block.source or "")) + _parts_within(block.content)
+    if block.type != "document":
+        return [ContentPart(block.type, block.text)]
+    source = block.source if isinstance(block.source, _Source) else _Source("none")
+    if source.type == "content":
+        return _texts(block.context, block.title) + _parts_within(source.content)
+    if source.type == "text":
+        return _texts(block.context, file_text(block.title, source.data))
+    file = File(source.data if source.type == "base64" else None, block.title)
+    return [*_texts(block.context), ContentPart("file", file=file)]
+
+
+def _parts_within(content: str | list[_Block] | dict[str, Any] | None) -> list[ContentPart]:
+    if isinstance(content, list):
+        return [part for block in content for part in _parts(block)]
+    return _texts(str(content or ""))
+
+
+def _texts(*texts: str | None) -> list[ContentPart]:
+    return [ContentPart("text", text) for text in texts if text]

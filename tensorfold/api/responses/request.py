@@ -9,7 +9,7 @@ from msgspec import Meta
 from tensorfold.api.errors import refuse_unsupported, renaming_fields, unsupported
 from tensorfold.api.responses.reply import SEALED_PREFIX, ResponseReply
 from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Choice, Tools, full_name, offered_tools, tool_choice
-from tensorfold.engine.chat import CalledFunction, Chat, Content, ContentPart, Message, ToolCall, texts_of
+from tensorfold.engine.chat import CalledFunction, Chat, Content, ContentPart, Message, ToolCall
 from tensorfold.engine.checking import checked
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import SamplingOptions
@@ -120,8 +120,8 @@ def _chat(request: ResponseRequest) -> Chat:
 
 def _add_output(item: _Item, message: Message, field: str) -> None:
     if item.type == "message":
-        texts = texts_of(item.content or "", f"{field}.content", is_new=False)
-        message.content = "".join([str(message.content or ""), *texts])
+        parts = [ContentPart("text", item.content)] if isinstance(item.content, str) else item.content or []
+        message.content = "".join([str(message.content or ""), *(part.text or part.refusal or "" for part in parts)])
     elif item.type == "reasoning":
         message.reasoning_content = (message.reasoning_content or "") + _reasoning_in(item)
     elif item.type in ("function_call", "custom_tool_call"):
