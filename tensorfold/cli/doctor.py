@@ -35,6 +35,8 @@ def doctor(
             if link.latency_us is not None:
                 figures = f"{link.latency_us:.0f} µs for 10 KiB, {link.gb_per_s:.2f} GB/s"
                 typer.echo(f"{' - '.join(link.hosts)} over {link.transport}: {figures}")
+        if report.transport is not None:
+            typer.echo(f"In a launch, activations cross by {report.transport}, {report.reason}")
         for fault in report.faults:
             typer.echo(f"FAULT {fault.what}\n  Fix: {fault.fix}")
         if not report.faults:

@@ -8,12 +8,12 @@ import msgspec
 
 from tensorfold.engine.launching import open_launcher
 from tensorfold.engine.settings import Settings
-from tensorfold.errors import TensorFoldError
+from tensorfold.errors import StartError, TensorFoldError
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.messages import Surveyed
-from tensorfold.ranks.transports import LEAST_LOCKABLE_BYTES
+from tensorfold.ranks.transports import LEAST_LOCKABLE_BYTES, choose_transport, roce_exposure, roce_obstacle
 from tensorfold.transport import verbs
-from tensorfold.transport.network import roce_links
+from tensorfold.transport.network import private_roce_links, roce_links
 
 LEAST_FREE_BYTES = 1 << 30
 FULL_SPEED_MTU = 4200  # RoCE's largest packet, with its headers
@@ -44,10 +44,12 @@ class Report(msgspec.Struct):
     hosts: list[HostReport] = []
     links: list[LinkReport] = []
     faults: list[Fault] = []
+    transport: str | None = None  # that a launch with a rank on each of these hosts takes
+    reason: str | None = None
 
 
 def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
-    report, surveys = Report(), {}
+    report, surveys, places = Report(), {}, set()
     slots = {name: slot for slot, name in enumerate(settings.hosts or ["localhost"])}
 
     @contextlib.contextmanager
@@ -61,6 +63,7 @@ def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
             try:
                 with ranks_on(name) as group:
                     [surveys[name]] = group.surveys
+                    places.add(group.members[0].process.place)
             except TensorFoldError as error:
                 what, _, fix = str(error).rpartition("\n")
                 report.faults.append(Fault(what or fix, fix if what else f"Mend that on {name}, and run this again."))
@@ -69,11 +72,15 @@ def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
             free_gib = device.memory.free_bytes / 2**30
             report.hosts.append(HostReport(name, device.name, device.kind, free_gib, survey.network.address))
         report.faults += faults_of(surveys)
+        if len(surveys) > 1:
+            with contextlib.suppress(StartError):  # unlike devices, which are among the faults
+                choice = choose_transport("auto", list(surveys), list(surveys.values()), one_host=len(places) == 1)
+                report.transport, report.reason = choice.name, choice.reason
 
         for pair in itertools.combinations(surveys, 2):
-            ports = roce_links(*(surveys[name].network for name in pair))
-            cables = [f"{a.device} to {b.device} on {a.interface and a.interface.subnet}" for a, b in ports]
-            has_roce = bool(ports) and all(surveys[name].has_verbs for name in pair)
+            ends = [surveys[name] for name in pair]
+            cables = [f"{a.device} to {b.device} on {a.subnet}" for a, b in roce_links(*(end.network for end in ends))]
+            has_roce = not (roce_obstacle(pair, ends) or roce_exposure(pair, ends))
             report.links.append(link := LinkReport(pair, cables, "roce" if has_roce else "tcp"))
             try:
                 with ranks_on(*pair) as group:
@@ -85,15 +92,16 @@ def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
 
 
 def faults_of(surveys: Mapping[str, Surveyed]) -> Iterator[Fault]:
-    uses_roce = any(survey.network.ports for survey in surveys.values())
+    """A launch leaves RoCE ports on an ordinary network alone, so nothing about them is a fault."""
+    uses_roce = any(survey.network.private_part().ports for survey in surveys.values())
     for name, survey in surveys.items():
         yield from _host_faults(name, survey)
     for (name, ours), (other, theirs) in itertools.combinations(surveys.items(), 2):
         if ours.device.kind != theirs.device.kind:
             fix = "Give both the same kind of GPU and the same torch, or use --device cpu."
             yield Fault(f"{name} has {ours.device.kind}, and {other} has {theirs.device.kind}.", fix)
-        links = roce_links(ours.network, theirs.network)
-        if uses_roce and not links:
+        links = private_roce_links(ours.network, theirs.network)
+        if uses_roce and not roce_links(ours.network, theirs.network):
             fix = "Cable them, and give the two ends addresses in one subnet that no other cable uses."
             yield Fault(f"No RoCE port of {name} shares a subnet with one of {other}.", fix)
         for a, b in ((a.interface, b.interface) for a, b in links):
@@ -105,12 +113,13 @@ def faults_of(surveys: Mapping[str, Surveyed]) -> Iterator[Fault]:
 def _host_faults(name: str, survey: Surveyed) -> Iterator[Fault]:
     if (free_bytes := survey.device.memory.free_bytes) < LEAST_FREE_BYTES:
         yield Fault(f"{name} has {free_bytes >> 20} MiB free.", "Stop what else runs there.")
-    if survey.network.ports and not survey.has_verbs:
+    ports = survey.network.private_part().ports
+    if ports and not survey.has_verbs:
         yield Fault(f"{name} has RoCE ports, but pyverbs does not load there.", f"{verbs.REMEDY}.")
-    if survey.network.ports and survey.lockable_bytes is not None and survey.lockable_bytes < LEAST_LOCKABLE_BYTES:
+    if ports and survey.lockable_bytes is not None and survey.lockable_bytes < LEAST_LOCKABLE_BYTES:
         fix = "Add `* - memlock unlimited` to /etc/security/limits.conf there, and log in again."
         yield Fault(f"{name} may lock only {survey.lockable_bytes >> 20} MiB, and RoCE's buffers must be locked.", fix)
-    for port in survey.network.ports:
+    for port in ports:
         if port.interface is None:
             fix = f"Give {port.interface_name} an address in its cable's subnet, as deploy/network does."
             yield Fault(f"{name}'s {port.device} is up, but has no IPv4 address.", fix)

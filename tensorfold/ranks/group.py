@@ -40,6 +40,7 @@ class RankGroup:
     def __init__(self, launcher: Launcher, slots: Sequence[int]) -> None:
         self.members: list[Member] = []
         self.transport: str | None = None
+        self._private_only = False
         self._epoch = secrets.randbits(32)
         self._steps_started = self._steps_finished = 0
         self._layout_digest = ""
@@ -94,7 +95,7 @@ class RankGroup:
     def choose_transport(self, asked: str) -> Choice:
         one_host = len({member.process.place for member in self.members}) == 1
         choice = choose_transport(asked, [member.name for member in self.members], self.surveys, one_host=one_host)
-        self.transport = choice.name
+        self.transport, self._private_only = choice.name, choice.private_only
         return choice
 
     def measure(self, transport: str) -> messages.Measured:
@@ -117,7 +118,7 @@ class RankGroup:
         self._layout_digest, self._models = fingerprint.layout_digest, models
         for member in self.members:
             shard = member.rank, self._epoch, models, shares, capacity, pages, known_tokens
-            self._send(messages.Assign(*shard, self.transport, cache_dir), [member])
+            self._send(messages.Assign(*shard, self.transport, self._private_only, cache_dir), [member])
         for member, joined in zip(self.members, self._collect_at_start(messages.Joined), strict=True):
             fingerprint.require_same(joined.fingerprint, member.name)
             member.state = "loading"

@@ -50,6 +50,7 @@ class Assign(_Message, frozen=True):
     pages: int
     known_tokens: int
     transport: str
+    private_only: bool  # whether it must keep to private links
     cache_dir: str | None
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tensorfold.errors import StartError
 from tensorfold.ranks.messages import Surveyed
 from tensorfold.transport import verbs
-from tensorfold.transport.nccl_settings import nccl_obstacle
-from tensorfold.transport.network import roce_links
+from tensorfold.transport.nccl_settings import nccl_obstacle, private_path
+from tensorfold.transport.network import private_roce_links, roce_links
 
 LEAST_LOCKABLE_BYTES = 1 << 30  # RoCE locks two slots a rank, each for a whole prompt step
 
@@ -16,6 +16,7 @@ LEAST_LOCKABLE_BYTES = 1 << 30  # RoCE locks two slots a rank, each for a whole 
 class Choice(NamedTuple):
     name: str
     reason: str
+    private_only: bool = False  # it is unencrypted, and was chosen for its private links
 
 
 def choose_transport(asked: str, names: Sequence[str], surveys: Sequence[Surveyed], *, one_host: bool) -> Choice:
@@ -37,16 +38,36 @@ def choose_transport(asked: str, names: Sequence[str], surveys: Sequence[Surveye
     if obstacle := obstacles.get(asked):
         raise StartError(f"--transport {asked} can't start: {obstacle}. Leave it out, or run `tfrank doctor`.")
     if asked != "auto":
-        return Choice(asked, "as asked")
-    if own_gpus and len(surveys) > 1 and (one_host or all(network.has_infiniband for network in networks)):
-        return Choice("nccl", f"since each rank has a GPU {'of one host' if one_host else 'and InfiniBand'}")
+        return Choice(asked, "as asked" if one_host or asked == "tcp" else "as asked, and unencrypted")
+    if one_host and own_gpus and len(surveys) > 1:
+        return Choice("nccl", "since each rank has a GPU of one host")
     if one_host:
         return Choice("shm", "slowly, since ranks share a GPU" if on_gpus else "since the ranks are on one host")
-    if obstacles["roce"] is None:
-        return Choice("roce", "since every two ranks have a link")
-    if obstacles["nccl"] is None:
-        return Choice("nccl", f"and not RoCE: {obstacles['roce']}")
-    return Choice("tcp", f"and not RoCE: {obstacles['roce']}" + (f"; nor NCCL: {obstacles['nccl']}" if on_gpus else ""))
+
+    # Between hosts only TCP is encrypted, so the others must keep to private links.
+    not_roce = obstacles["roce"] or roce_exposure(names, surveys)
+    if own_gpus and (path := private_path(networks)):
+        not_nccl = nccl_obstacle(path.networks, versions)
+        if not_nccl is None and path.medium == "InfiniBand":
+            return Choice("nccl", "since each rank has a GPU and InfiniBand", private_only=True)
+        if not_nccl is None and not_roce:
+            return Choice("nccl", f"on private links, and not RoCE: {not_roce}", private_only=True)
+    else:
+        not_nccl = obstacles["nccl"] or _only_if_named("nccl", "it would cross a link that carries a default route")
+    if not_roce is None:
+        return Choice("roce", "since every two ranks have a private link", private_only=True)
+    return Choice("tcp", f"encrypted, and not RoCE: {not_roce}" + (f"; nor NCCL: {not_nccl}" if on_gpus else ""))
+
+
+def roce_exposure(names: Sequence[str], surveys: Sequence[Surveyed]) -> str | None:
+    for (name, ours), (other, theirs) in itertools.combinations(zip(names, surveys, strict=True), 2):
+        if not private_roce_links(ours.network, theirs.network):
+            return _only_if_named("roce", f"the link from {name} to {other} carries a default route")
+    return None
+
+
+def _only_if_named(transport: str, why: str) -> str:
+    return f"{why} (`--transport {transport}` would use it, unencrypted)"
 
 
 def roce_obstacle(names: Sequence[str], surveys: Sequence[Surveyed]) -> str | None:

@@ -19,12 +19,11 @@ SIZE_BYTES, FIRST_ROUND_BYTES = 8, 8 << 10
 
 
 def join(meeting: Meeting, library: str) -> None:
-    """Forms the default group on nccl or gloo. The user's own settings for either win."""
+    """Forms the default group on nccl or gloo."""
     networks, address = meeting.share(meeting.network, Network), meeting.network.address
-    settings = {"GLOO_SOCKET_IFNAME": meeting.network.interface_name}
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.network.interface_name)
     if library == "nccl":
-        settings |= nccl_settings(networks, meeting.rank)
-    os.environ.update({name: value for name, value in settings.items() if name not in os.environ})
+        os.environ.update(nccl_settings(networks, meeting.rank, private_only=meeting.private_only))
 
     # Left to itself, the store would listen on every interface.
     with socket.create_server((address, 0), family=family_of(address)) as listener:

@@ -2,36 +2,129 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tensorfold.transport.network import Network, roce_links
+from msgspec.structs import replace
+
+from tensorfold.transport.network import Interface, Network, roce_links
 
 OLDEST_FOR_A_RING = 23007  # as ncclGetVersion counts: 2.30.7
+
+
+class PrivatePath(NamedTuple):
+    """A way for NCCL between all ranks that keeps to private links."""
+
+    medium: str  # InfiniBand, RoCE or sockets
+    networks: list[Network]  # with only the RDMA ports that it takes
+    settings: list[dict[str, str]]  # by rank. They hold NCCL to it, so they override the user's.
 
 
 def nccl_obstacle(networks: Sequence[Network], versions: Sequence[int]) -> str | None:
     if not _lack_a_common_subnet(networks):
         return None
-    if not all(roce_links(*pair) for pair in itertools.combinations(networks, 2)):
+    if not _all_have_roce_links(networks):
         return "some hosts' RoCE ports share no subnet, and NCCL would try them"
     if min(versions) < OLDEST_FOR_A_RING:
         return f"a ring needs NCCL {_dotted(OLDEST_FOR_A_RING)} or later, and torch loads {_dotted(min(versions))}"
     return None
 
 
-def nccl_settings(networks: Sequence[Network], rank: int) -> dict[str, str]:
+def nccl_settings(networks: Sequence[Network], rank: int, *, private_only: bool) -> dict[str, str]:
+    """The user's own settings are left out, since they win. With `private_only`, they can only choose among links."""
+    path = private_path(networks) if private_only else None
+    assert path or not private_only, "the leader chose NCCL from the same networks"
+    networks = path.networks if path else networks
     own = networks[rank]
     settings = {"NCCL_SOCKET_IFNAME": f"={own.interface_name}"}  # "=" asks for the exact name
     if _lack_a_common_subnet(networks):
         settings["NCCL_IB_HCA"] = f"={','.join(port.device for port in own.ports if port.gid_index is not None)}"
         settings |= {"NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_NET_PLUGIN": "none", "NCCL_IB_MERGE_NICS": "0"}
         settings["NCCL_MAX_NCHANNELS"] = "4"  # more cost memory that the weights need
-    return settings
+    unset = {name: value for name, value in settings.items() if name not in own.nccl_variables}
+    return unset | (path.settings[rank] if path else {})
+
+
+def private_path(networks: Sequence[Network]) -> PrivatePath | None:
+    """Left alone, NCCL takes every RDMA port, and falls back to sockets on the interface that it met the others by."""
+    rdma = [_with_private_rdma_ports(each, networks) for each in networks]
+    if all(each.infiniband for each in rdma):
+        return _rdma_path("InfiniBand", [replace(each, ports=()) for each in rdma])
+    if _all_have_roce_links(rdma):
+        return _rdma_path("RoCE", [replace(each, infiniband=()) for each in rdma])
+    if interfaces := _private_subnet_for_sockets(networks):
+        settings = [{"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": f"={each.name}"} for each in interfaces]
+        return PrivatePath("sockets", [replace(each, ports=(), infiniband=()) for each in networks], settings)
+    return None
+
+
+def _rdma_path(medium: str, networks: list[Network]) -> PrivatePath:
+    ports = [",".join(f"{port.device}:{port.number}" for port in each.infiniband or each.ports) for each in networks]
+    # NCCL calls all of its verbs transport "IB".
+    return PrivatePath(medium, networks, [{"NCCL_NET": "IB", "NCCL_IB_HCA": f"={own}"} for own in ports])
+
+
+def _with_private_rdma_ports(network: Network, networks: Sequence[Network]) -> Network:
+    """Those that NCCL can open and the user's settings allow. A subnet is private only if it is so on every host."""
+    if not (network.opens_rdma and _may_use(network, "IB")) or network.nccl_variables.get("NCCL_IB_DISABLE") == "1":
+        return replace(network, ports=(), infiniband=())
+    ordinary = {one.subnet for each in networks for one in each.interfaces if one.name not in each.private_names}
+    private, wish = network.private_part(), network.nccl_variables.get("NCCL_IB_HCA", "")
+    ports = [port for port in private.ports if port.gid_index is not None and port.subnet not in ordinary]
+    return replace(
+        network,
+        ports=tuple(port for port in ports if _selects(wish, port.device, port.number)),
+        infiniband=tuple(port for port in private.infiniband if _selects(wish, port.device, port.number)),
+    )
+
+
+def _private_subnet_for_sockets(networks: Sequence[Network]) -> list[Interface]:
+    """Each rank's interface on the fastest one. A slow side link is no gain on encrypted TCP over the usual way."""
+    offers = [_socket_interfaces(each) for each in networks]
+    shared = [[offer[subnet] for offer in offers] for subnet in offers[0] if all(subnet in each for each in offers)]
+    hosts = len({each.address for each in networks})
+    # Bridges such as docker0 have the same address on every host.
+    real = [interfaces for interfaces in shared if len({each.address for each in interfaces}) == hosts]
+    return max(real, key=lambda interfaces: min(each.mbit_per_s for each in interfaces), default=[])
+
+
+def _socket_interfaces(network: Network) -> dict[str, Interface]:
+    """By subnet. NCCL takes an interface's first address."""
+    firsts = {each.name: each for each in reversed(network.private_part().interfaces)}
+    usual_mbit_per_s = max(
+        (each.mbit_per_s for each in network.interfaces if each.address == network.address), default=0
+    )
+    wish = network.nccl_variables.get("NCCL_SOCKET_IFNAME", "")
+    return {
+        each.subnet: each
+        for each in firsts.values()
+        if _may_use(network, "Socket") and _selects(wish, each.name) and each.mbit_per_s >= usual_mbit_per_s
+    }
+
+
+def _may_use(network: Network, net: str) -> bool:
+    return network.nccl_variables.get("NCCL_NET", net).lower() == net.lower()
+
+
+def _selects(wish: str, name: str, port: int | None = None) -> bool:
+    """As NCCL reads a list of NAME[:PORT]: names are prefixes unless it starts with "=", and "^" inverts it."""
+    listed = wish.removeprefix("^")
+    entries = [[*entry.split(":"), ""][:2] for entry in listed.removeprefix("=").split(",") if entry]
+    is_listed = not entries or any(
+        (name == start if listed.startswith("=") else name.startswith(start))
+        and (port is None or number in ("", "-1", str(port)))
+        for start, number in entries
+    )
+    return is_listed != wish.startswith("^")
+
+
+def _all_have_roce_links(networks: Sequence[Network]) -> bool:
+    return all(roce_links(*pair) for pair in itertools.combinations(networks, 2))
 
 
 def _lack_a_common_subnet(networks: Sequence[Network]) -> bool:
     """As a ring does. With InfiniBand, NCCL has a better way than any of these ports."""
-    subnets = [{port.interface.subnet for port in each.ports if port.interface} for each in networks]
-    return all(subnets) and not set.intersection(*subnets) and not all(each.has_infiniband for each in networks)
+    subnets = [{port.subnet for port in each.ports if port.subnet} for each in networks]
+    return all(subnets) and not set.intersection(*subnets) and not all(each.infiniband for each in networks)
 
 
 def _dotted(version: int) -> str:

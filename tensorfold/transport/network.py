@@ -11,6 +11,7 @@ import msgspec
 import psutil
 
 from tensorfold._kernels import RoceExchange
+from tensorfold.transport import verbs
 
 DEVICES_VARIABLE = "TFRANK_ROCE_DEVICES"
 LOOPBACK = "127.0.0.1"
@@ -33,18 +34,50 @@ class RocePort(msgspec.Struct, frozen=True):
     interface: Interface | None  # None without an IPv4 address
     gid_index: int | None  # of RoCE v2 for that address; it moves across reboots
 
+    @property
+    def subnet(self) -> str | None:
+        return self.interface.subnet if self.interface else None
+
+
+class InfinibandPort(msgspec.Struct, frozen=True):
+    """A port whose link is up."""
+
+    device: str
+    number: int
+    interface_names: frozenset[str]  # of its device, for IP over InfiniBand
+
 
 class Network(msgspec.Struct, frozen=True):
     address: str = LOOPBACK  # the one that reaches the leader
     interfaces: tuple[Interface, ...] = ()
     ports: tuple[RocePort, ...] = ()
-    has_infiniband: bool = False
+    infiniband: tuple[InfinibandPort, ...] = ()
+    private_names: frozenset[str] = frozenset()  # of the interfaces that activations may cross in the clear
+    opens_rdma: bool = False  # a container may list adapters that it can't open
+    nccl_variables: dict[str, str] = {}  # the user's
 
     @classmethod
     def of_this_host(cls, leader_address: str, rdma: Path = Path("/sys/class/infiniband")) -> "Network":
         found = tuple(interfaces())
-        has_infiniband = any(_is_up(port, "InfiniBand") for port in rdma.glob("*/ports/*"))
-        return cls(address_towards(leader_address), found, tuple(_roce_ports(rdma, found)), has_infiniband)
+        roce, infiniband = tuple(_roce_ports(rdma, found)), tuple(_infiniband_ports(rdma))
+        if leader_address == LOOPBACK:  # all ranks are here, so nothing leaves this host
+            private_names = frozenset(psutil.net_if_stats())
+        else:
+            from tensorfold.transport.private_links import private_interface_names  # it is slow to load
+
+            private_names = private_interface_names()
+        opens_rdma = bool(roce or infiniband) and verbs.library_finds_devices()
+        variables = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+        return cls(address_towards(leader_address), found, roce, infiniband, private_names, opens_rdma, variables)
+
+    def private_part(self) -> "Network":
+        names = self.private_names
+        return msgspec.structs.replace(
+            self,
+            interfaces=tuple(each for each in self.interfaces if each.name in names),
+            ports=tuple(port for port in self.ports if port.interface_name in names),
+            infiniband=tuple(port for port in self.infiniband if port.interface_names <= names),
+        )
 
     @property
     def interface_name(self) -> str:
@@ -64,10 +97,18 @@ class Network(msgspec.Struct, frozen=True):
 
 def roce_links(lower: Network, higher: Network) -> list[tuple[RocePort, RocePort]]:
     """Ports of two ranks, paired by subnet. That covers a cable, a switch and a ring alike."""
+    return private_roce_links(lower, higher) or _paired(lower, higher)
+
+
+def private_roce_links(lower: Network, higher: Network) -> list[tuple[RocePort, RocePort]]:
+    return _paired(lower.private_part(), higher.private_part())
+
+
+def _paired(lower: Network, higher: Network) -> list[tuple[RocePort, RocePort]]:
     links: list[tuple[RocePort, RocePort]] = []
     for ours in _usable(lower):
         taken = [link[1] for link in links]
-        matches = (port for port in _usable(higher) if _subnet(port) == _subnet(ours) and port not in taken)
+        matches = (port for port in _usable(higher) if port.subnet == ours.subnet and port not in taken)
         if theirs := next(matches, None):
             links.append((ours, theirs))
     return links[: RoceExchange.MAX_STRIPES]
@@ -103,8 +144,13 @@ def _usable(network: Network) -> list[RocePort]:
     return [port for port in network.ports if port.gid_index is not None]
 
 
-def _subnet(port: RocePort) -> str | None:
-    return port.interface.subnet if port.interface else None
+def _infiniband_ports(rdma: Path) -> Iterator[InfinibandPort]:
+    for port in sorted(rdma.glob("*/ports/*")):
+        if _is_up(port, "InfiniBand"):
+            device = port.parents[1]
+            yield InfinibandPort(
+                device.name, int(port.name), frozenset(each.name for each in device.glob("device/net/*"))
+            )
 
 
 def _roce_ports(rdma: Path, found: tuple[Interface, ...]) -> Iterator[RocePort]:
@@ -123,7 +169,8 @@ def _roce_ports(rdma: Path, found: tuple[Interface, ...]) -> Iterator[RocePort]:
             and interface.address == str(ipaddress.IPv6Address(_read(gid)).ipv4_mapped)
         )
         without_gid = next((each for each in found if each.name == name and ":" not in each.address), None), None
-        yield RocePort(device, int(port.name), name, *next(with_gid, without_gid))
+        interface, gid_index = next(with_gid, without_gid)
+        yield RocePort(device, int(port.name), interface.name if interface else name, interface, gid_index)
 
 
 def _is_up(port: Path, link_layer: str) -> bool:

@@ -1,6 +1,7 @@
 """Loads pyverbs, whichever release the host's distribution ships."""
 
 import contextlib
+import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
@@ -17,6 +18,17 @@ def is_available() -> bool:
     with contextlib.suppress(ImportError):
         return bool(module("qp"))
     return False
+
+
+def library_finds_devices() -> bool:
+    """Whether libibverbs does, which NCCL loads without pyverbs."""
+    count = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        library = ctypes.CDLL("libibverbs.so.1")
+        library.ibv_get_device_list.restype = ctypes.c_void_p
+        if devices := library.ibv_get_device_list(ctypes.byref(count)):
+            library.ibv_free_device_list(ctypes.c_void_p(devices))
+    return count.value > 0
 
 
 def module(name: str) -> Any:

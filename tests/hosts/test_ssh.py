@@ -73,7 +73,7 @@ def test_one_command_installs_sends_each_host_its_shard_and_gives_one_ranks_bits
             (name, lab.addresses[name], "tcp") for name in "abc"
         ]
         assert "[c] Building the kernels" in server.log
-        assert "Activations cross by tcp, and not RoCE: rank 0 on a has no RoCE port" in server.log
+        assert "Activations cross by tcp, encrypted, and not RoCE: rank 0 on a has no RoCE port" in server.log
         assert [round(shard_bytes(lab, name) / SHARD_BYTES, 1) for name in "abc"] == [0, 1, 1]
         Streams(server).assert_undisturbed()
 
@@ -160,6 +160,7 @@ def test_doctor_measures_each_link_and_names_a_host_that_it_cannot_reach(lab):
     assert [(*link["hosts"], link["transport"]) for link in report["links"]] == [
         (*pair, "tcp") for pair in ("ab", "ac", "bc")
     ]
+    assert (report["transport"], report["reason"]) == ("tcp", "encrypted, and not RoCE: a has no RoCE port that is up")
     assert all(link["latency_us"] > 0 and link["gb_per_s"] > 0 for link in report["links"])
     assert (result.returncode, ["python3 -V" in fault["fix"] for fault in report["faults"]]) == (1, [True, True])
 

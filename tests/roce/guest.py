@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.support.conformance import check_conformance
 PAIR = [{DEVICES_VARIABLE: devices} for devices in ("rxe_a_b,rxe_a_b2", "rxe_b_a,rxe_b_a2")]
 RING = [{DEVICES_VARIABLE: devices} for devices in ("rxe_a_b,rxe_a_c", "rxe_b_a,rxe_b_c", "rxe_c_a,rxe_c_b")]
 PROMPT_ROWS, REPLY_TOKENS = 40, 8
+LEADER_ADDRESS = "10.72.3.1"  # on the cable that the ring leaves over, as its management network
 
 
 class Boxes:
@@ -29,7 +31,7 @@ class Boxes:
 
     def start(self, slot):
         process = LocalRank(environment=os.environ | self._environments[slot])
-        process.place = f"box {slot}"
+        process.place, process.leader_address = f"box {slot}", LEADER_ADDRESS
         return process
 
 
@@ -68,4 +70,7 @@ if __name__ == "__main__":
     report("pair", check_conformance("roce", PAIR, small_gathers=2000, timeout_s=15))
     report("stripes", packets_sent())
     report("ring", check_conformance("roce", RING, small_gathers=2000, timeout_s=15))
+    subprocess.run(["ip", "route", "add", "default", "dev", "a_b2"], check=True)
+    network = Network.of_this_host(LEADER_ADDRESS)
+    report("private", [network.opens_rdma, [port.device for port in network.private_part().ports]])
     report("model", generate(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=ModelFiles), Boxes(RING), 3))

@@ -42,6 +42,10 @@ def test_a_ring_of_three_subnets_conforms(results):
     assert ["rank 2" in said for said in results["ring"]] == [True, True]
 
 
+def test_the_ports_of_a_cable_with_a_default_route_are_not_private(results):
+    assert results["private"] == [True, [f"rxe_{end}" for end in ("a_b", "a_c", "b_a", "b_c", "c_a", "c_b")]]
+
+
 def test_a_model_gives_the_same_bits_as_over_shared_memory(results, model):
     transport, picks = generate(model, open_launcher(Settings(tp=2), print), 2)
     assert transport == "shm"

@@ -8,14 +8,14 @@ DEVICES = "rocep1s0f0", "roceP2p1s0f0", "rocep1s0f1", "roceP2p1s0f1"  # two for 
 
 
 def gb10(number, subnets, mtu=9000):
-    """`subnets` has one for each of its first devices."""
+    """`subnets` has one for each of its first devices. Only the management network carries a default route."""
     lan = Interface("enP7s7", f"192.168.0.{number}", "192.168.0.0/24", 10_000, 1500)
     fast = [
         Interface(f"en{n}", f"10.0.{subnet}.{number}", f"10.0.{subnet}.0/24", 200_000, mtu)
         for n, subnet in enumerate(subnets)
     ]
     ports = tuple(RocePort(device, 1, each.name, each, 3) for device, each in zip(DEVICES, fast, strict=False))
-    return Network(lan.address, (lan, *fast), ports)
+    return Network(lan.address, (lan, *fast), ports, (), frozenset(each.name for each in fast), opens_rdma=True)
 
 
 def surveyed(network, nccl_version=22907, **changes):

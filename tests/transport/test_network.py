@@ -7,7 +7,7 @@ from tensorfold import StartError
 from tensorfold.engine.doctor import faults_of
 from tensorfold.ranks.transports import choose_transport
 from tensorfold.transport.nccl_settings import nccl_settings
-from tensorfold.transport.network import Interface, Network, roce_links
+from tensorfold.transport.network import InfinibandPort, Interface, Network, roce_links
 from tests.support.networks import DEVICES, RING, SWITCH, gb10, surveyed
 
 
@@ -32,9 +32,9 @@ def test_the_fastest_shared_subnet_comes_first_and_a_docker_bridge_never():
 
 
 def test_only_a_ring_gets_nccls_ring_settings():
-    settings = nccl_settings(RING, 1)
+    settings = nccl_settings(RING, 1, private_only=False)
     assert (settings["NCCL_IB_SUBNET_AWARE_ROUTING"], settings["NCCL_IB_HCA"]) == ("1", "=" + ",".join(DEVICES))
-    assert nccl_settings(SWITCH, 1) == {"NCCL_SOCKET_IFNAME": "=enP7s7"}
+    assert nccl_settings(SWITCH, 1, private_only=False) == {"NCCL_SOCKET_IFNAME": "=enP7s7"}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,12 @@ def test_only_a_ring_gets_nccls_ring_settings():
         (RING, {"has_verbs": False, "nccl_version": 23007}, "nccl", "a lacks pyverbs"),
         ([*RING[:2], gb10(3, [5, 6])], {"nccl_version": 23007}, "tcp", "NCCL would try them"),
         (SWITCH, {"lockable_bytes": 8 << 20}, "nccl", "lock only 8 MiB"),
-        ([replace(network, has_infiniband=True) for network in SWITCH], {}, "nccl", "InfiniBand"),
+        (
+            [replace(network, infiniband=(InfinibandPort("mlx5_0", 1, frozenset()),)) for network in SWITCH],
+            {},
+            "nccl",
+            "InfiniBand",
+        ),
     ],
 )
 def test_auto_takes_a_transport_that_can_start_and_says_why(networks, changes, name, reason):
