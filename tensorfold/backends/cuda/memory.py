@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels.numbers import GpuMatrix
@@ -12,7 +13,32 @@ from tensorfold.backends.stored import BITS, StoredMatrix, StoredVector
 from tensorfold.errors import StartError
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # in order of preference
+BATCH_BYTES = 32 << 20  # of one copy to the GPU. torch keeps the pinned memory of a few.
 SUGGESTED_SHARE = 0.8  # of the pages that did fit, which leaves room for step buffers
+
+
+class _Upload:
+    """Fills a tensor from its start, in batches of pinned memory. One is read while the one before it crosses."""
+
+    _batch: torch.Tensor
+
+    def __init__(self, gpu: Gpu, target: torch.Tensor) -> None:
+        self._gpu, self._unsent, self._batched = gpu, target.view(-1), 0
+
+    def append(self, values: torch.Tensor) -> None:
+        values = values.reshape(-1)
+        while len(values):
+            assert len(self._unsent), "more values than the tensor holds"
+            if not self._batched:
+                size = min(len(self._unsent), BATCH_BYTES // self._unsent.itemsize)
+                self._batch = self._gpu.staging((size,), self._unsent.dtype)
+            count = min(len(values), len(self._batch) - self._batched)
+            self._batch[self._batched : self._batched + count] = values[:count]
+            values, self._batched = values[count:], self._batched + count
+            if self._batched == len(self._batch):
+                self._gpu.wait()  # so that batches can't pile up
+                self._unsent[: self._batched].copy_(self._batch, non_blocking=True)
+                self._unsent, self._batched = self._unsent[self._batched :], 0
 
 
 class GpuMemory:
@@ -36,38 +62,37 @@ class GpuMemory:
     def load_matrix(
         self, stack: Sequence[StoredMatrix], biases: Sequence[StoredVector], matrices: int = 1
     ) -> GpuMatrix:
-        """Rows go from the file to their place a block at a time, so there is never a second copy."""
+        """Rows go from the file to their place a batch at a time, so there is never a second copy."""
         packing, inputs, height = stack[0].packing, stack[0].shape[1], sum(rows.shape[0] for rows in stack)
         scales = factors = None
         if packing.group:
             codes = self.empty((height, math.ceil(inputs * BITS[packing.codes] / 8)), torch.uint8)
             scales_a_row = math.ceil(inputs / packing.group) * (1 + packing.has_offsets)
             scales = self.empty((height, scales_a_row), DTYPES.get(packing.scales, torch.uint8))
-            by_row = np.repeat(
-                np.array([rows.factor() for rows in stack], np.float32), [rows.shape[0] for rows in stack]
+            factors = self._load_floats(
+                np.repeat(np.array([rows.factor() for rows in stack], np.float32), [rows.shape[0] for rows in stack])
             )
-            factors = self.empty((height,), torch.float32).copy_(torch.from_numpy(by_row))
-        else:
-            codes = self.empty((height, inputs), self.dtype)
-        filled = 0
+        else:  # rounding a router's float32 would change which experts it chooses
+            codes = self.empty((height, inputs), torch.float32 if packing.codes == "F32" else self.dtype)
+        to_codes, to_scales = _Upload(self._gpu, codes), None if scales is None else _Upload(self._gpu, scales)
         for block in (block for rows in stack for block in rows.blocks()):
-            place = slice(filled, filled := filled + len(block.codes))
-            codes[place] = torch.from_numpy(block.codes).view(DTYPES.get(packing.codes, torch.uint8))
-            if scales is not None:
-                scales[place] = torch.from_numpy(block.scales).view(scales.dtype)
-        if self._gpu.unified:  # where the files' cached pages would be that second copy
-            for rows in stack:
-                rows.drop_from_page_cache()
-        self.weight_bytes += sum(each.nbytes for each in (codes, scales, factors) if each is not None)
+            to_codes.append(torch.from_numpy(block.codes).view(DTYPES.get(packing.codes, torch.uint8)))
+            if to_scales is not None:
+                to_scales.append(torch.from_numpy(block.scales).view(DTYPES.get(packing.scales, torch.uint8)))
+        self.weight_bytes += sum(each.nbytes for each in (codes, scales) if each is not None)
         bias = self.load_vector(biases) if biases else None
         return GpuMatrix(codes, scales, factors, bias, packing, height // matrices, inputs, matrices)
 
     def load_vector(self, stack: Sequence[StoredVector]) -> torch.Tensor:
-        values = torch.from_numpy(np.concatenate([rows.as_float32() for rows in stack]))
-        self.weight_bytes += values.nbytes
-        return self.empty(values.shape, torch.float32).copy_(values)
+        return self._load_floats(np.concatenate([rows.as_float32() for rows in stack]))
 
     def allocate(self, entries: int, heads: int, head_bytes: int) -> torch.Tensor:
         store = self.empty((entries, heads, head_bytes), torch.uint8)
         self._pool_bytes += store.nbytes
         return store
+
+    def _load_floats(self, values: NDArray[np.float32]) -> torch.Tensor:
+        loaded = self.empty(values.shape, torch.float32)
+        _Upload(self._gpu, loaded).append(torch.from_numpy(values))
+        self.weight_bytes += loaded.nbytes
+        return loaded

@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 
 def tile_for(rows: int, dtype: torch.dtype, wide_mma: bool, *, packed: bool) -> Tile:
     if dtype == torch.float32:  # no tensor core keeps all of its bits
-        return Tile(32, 64, 32, warps=4, stages=2)
+        return Tile(16, 16, 64, warps=4, stages=3) if rows <= 16 else Tile(32, 64, 32, warps=4, stages=2)
     if rows <= 16 and not (packed and wide_mma):
         return Tile(16, 32, 128, warps=4, stages=5)
     if rows <= 128:
@@ -138,7 +138,7 @@ def _product(
                 TILE_OUTPUTS, INPUTS, TILE_INPUTS, CODES, GROUP, SCALES, SPAN,
             )  # fmt: skip
             weights = tl.trans(wide.to(x.dtype.element_ty))
-        total = tl.dot(tl.load(x_tile + first, x_mask, 0.0), weights, total, input_precision="ieee")
+        total = tl.dot(tl.load(x_tile + first, x_mask, 0.0).to(weights.dtype), weights, total, input_precision="ieee")
     if factors is not None:
         total *= tl.load(factors + stored_row, has_output, 0.0)[None, :]
     if bias is not None:
@@ -153,12 +153,14 @@ def product(
     rows: int, x: torch.Tensor, bank: GpuMatrix, out: torch.Tensor, wide_mma: bool, uses: Uses | None = None
 ) -> None:
     """With each matrix of the bank, or with those in `uses`."""
+    packed = bank.scales is not None
+    dtype = x.dtype if packed else bank.codes.dtype
     if uses is None:
-        tile = tile_for(rows, x.dtype, wide_mma, packed=bank.scales is not None)
+        tile = tile_for(rows, dtype, wide_mma, packed=packed)
         row_tiles, lists = triton.cdiv(rows, tile.rows), (None, None)
     else:
         count = rows * uses.choices  # a tile is chosen for a popular matrix
-        tile = tile_for(min(rows, 4 * count // bank.matrices), x.dtype, wide_mma, packed=bank.scales is not None)
+        tile = tile_for(min(rows, 4 * count // bank.matrices), dtype, wide_mma, packed=packed)
         row_tiles, lists = min(count, count // tile.rows + bank.matrices), uses[:2]
     launch(
         _product,
