@@ -7,6 +7,8 @@ import msgspec
 
 BackendName = Literal["cpu", "cuda"]
 
+INTERPRETER = "interpreter"  # the architecture under TRITON_INTERPRET=1
+MAX_GRAPH_ROWS = 128  # in a step that a GPU replays as a CUDA graph
 HOST_RESERVED_SHARE, GPU_RESERVED_SHARE = 0.2, 0.05
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tensorfold.backends.device import INTERPRETER
 from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.served import Served
 from tensorfold.engine.settings import Settings
 from tensorfold.engine.sizing import plan_for, slots_per_lane
-from tensorfold.engine.warm_up import CHUNK_TARGET_S, compile_kernels, time_draft_head, time_steps
+from tensorfold.engine.warm_up import CHUNK_TARGET_S, capture_graphs, check_tiles, time_draft_head, time_steps
 from tensorfold.errors import StartError
 from tensorfold.lanes.admission import Lanes
 from tensorfold.lanes.disk_index import DiskIndex
@@ -27,6 +28,7 @@ from tensorfold.lanes.scheduler import Pace, Scheduler
 from tensorfold.lanes.states import StatePool
 from tensorfold.lanes.stepper import Stepper
 from tensorfold.models.checkpoint import Checkpoint
+from tensorfold.models.digest import page_salt
 from tensorfold.models.footprint import footprint_of, footprints, together
 from tensorfold.models.spec import ModelFiles
 from tensorfold.ranks.group import RankGroup
@@ -72,7 +74,7 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
     disks = _disk_indexes(settings, served.models[TARGET], fingerprint.numerics_digest, loads)
     states = StatePool(slots, PAGE_ROWS, caching=plan.cache_pages is not None, disk=disks[1]) if slots else None
     lanes = Lanes(capacity, PagePool(plan.pages, plan.cache_pages, disks[0]), states)
-    rules, paces = _warm_up(settings, group, capacity, announce)
+    rules, paces = _warm_up(settings, group, capacity, served.known_tokens, announce)
     head_costs = time_draft_head(group, capacity, announce) if spec.draft_head and plan.context > VERIFY_ROWS else None
 
     def schedule(stepper: Stepper) -> Scheduler:
@@ -122,6 +124,7 @@ def _disk_indexes(
     """Of pages and of any states, which split the quota. Each counts at its whole size, the most that a host holds."""
     if settings.cache_dir is None:
         return None, None
+    numerics += page_salt(model.digest)
     spec, whole = model.spec, footprint_of(model.spec, Checkpoint.in_folder(Path(model.folder)), [1], 0)
     sizes = [
         (whole.page_bytes, spec.kv_heads),
@@ -144,17 +147,19 @@ def _found(disks: list[list[FoundPage]], least_bytes: int) -> list[tuple[str, in
 
 
 def _warm_up(
-    settings: Settings, group: RankGroup, capacity: Capacity, announce: Announce
+    settings: Settings, group: RankGroup, capacity: Capacity, known_tokens: int, announce: Announce
 ) -> tuple[FillRules, list[Pace]]:
-    backend = group.surveys[0].device.backend
-    least_chunk_rows, most_chunk_rows = DEFAULT_CHUNK_ROWS[backend]
+    device = group.surveys[0].device
+    least_chunk_rows, most_chunk_rows = DEFAULT_CHUNK_ROWS[device.backend]
 
     def pace_of(model: int) -> Pace:
         def announce_steps(steps: str) -> None:
             announce(f"Warming up{' the drafter' if model == DRAFTER else ''}: {steps}")
 
-        if backend == "cuda":
-            compile_kernels(group, model, capacity, announce_steps)
+        if device.backend == "cuda" and device.architecture != INTERPRETER:
+            capture_graphs(group, model, capacity, announce_steps)
+            if model == TARGET:  # a draft's bits reach no reply
+                check_tiles(group, capacity, known_tokens, announce_steps)
         return time_steps(group, model, capacity, least_chunk_rows, announce_steps)
 
     paces = [pace_of(model) for model in ([TARGET] if settings.drafter is None else [TARGET, DRAFTER])]

@@ -1,9 +1,14 @@
-"""Runs each kind of step once before any request does, and times it for the lane rules."""
+"""Runs each kind of step once before any request does, to check it and to time it for the lane rules."""
 
+import random
 import time
 from collections.abc import Callable
 
+import msgspec
+
+from tensorfold.backends.device import MAX_GRAPH_ROWS
 from tensorfold.backends.sampling import Sampling
+from tensorfold.errors import StartError
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.scheduler import Pace
 from tensorfold.ranks.group import START_SILENCE_S, RankGroup
@@ -19,15 +24,44 @@ PATIENCE_S = 1  # for one row count: a slow model is timed only once
 _EVERY_RULE = Sampling(1.0, top_k=2, top_p=0.9, presence_penalty=1.0, logprobs=1)
 
 
-def compile_kernels(group: RankGroup, model: int, capacity: Capacity, announce: Callable[[str], None]) -> None:
-    """A GPU compiles a kernel, and captures a graph, the first time that a step of some size needs it."""
-    most_rows = min(capacity.window, capacity.step_rows)
+def capture_graphs(group: RankGroup, model: int, capacity: Capacity, announce: Callable[[str], None]) -> None:
+    """A GPU captures a graph, and loads torch's own kernels, the first time that a step needs them."""
+    most_rows = min(capacity.window, capacity.step_rows, MAX_GRAPH_ROWS)
     for rows in sorted({min(most_rows, 2**power) for power in range(most_rows.bit_length() + 1)}):
-        announce(f"kernels for {rows} {'row' if rows == 1 else 'rows'}")
+        announce(f"graphs for {rows} {'row' if rows == 1 else 'rows'}")
         drawn_rows = rows if rows > capacity.solo_rows else min(rows, HEAD_ROWS)  # only streams can have that many
         _run(group, model, capacity, rows, drawn_rows, Sampling())
     for sampling in (Sampling(1.0, presence_penalty=1.0), _EVERY_RULE):
         _run(group, model, capacity, 1, 1, sampling)
+
+
+def check_tiles(group: RankGroup, capacity: Capacity, known_tokens: int, announce: Callable[[str], None]) -> None:
+    """Scores a prompt whole, then in chunks that halve down to one row, which between them take every tile.
+
+    These are the model's own kernels on its own weights, and a bit that differs in any layer reaches later rows.
+    """
+    announce("checking that every tile gives the same bits")
+    rows = min(capacity.window, capacity.solo_rows)
+    tokens = random.Random(0).choices(range(known_tokens), k=rows + 1)
+
+    def scores(start: int, stop: int) -> list[bytes]:
+        pages = list(range(capacity.pages_for(start), capacity.pages_for(stop)))
+        opening = None if start else Opening(Sampling(logprobs=1))
+        part = Part(0, start, tokens[start:stop], pages, opening, scored_tokens=tokens[start + 1 : stop + 1])
+        group.start_step(TARGET, [part])
+        return [msgspec.msgpack.encode(pick) for pick in group.finish_step(START_SILENCE_S).picks]  # NaN equals NaN
+
+    whole, start = scores(0, rows), 0
+    while start < rows:
+        stop = start + max(1, (rows - start) // 2)
+        if scores(start, stop) != whole[start:stop]:
+            device = group.surveys[0].device
+            raise StartError(
+                f"On the {device.name} ({device.kind}), a row has other bits in a step of {stop - start} than in one "
+                f"of {rows}, so replies would depend on the load. Try another release of torch, which brings its own "
+                "Triton, with no TRITON_PTXAS_ variable set. Please report this message."
+            )
+        start = stop
 
 
 def time_steps(

@@ -11,7 +11,7 @@ from tensorfold.errors import StartError, TensorFoldError
 from tensorfold.ranks import messages
 from tensorfold.transport.network import with_port
 
-SHARED_VARIABLES = "NCCL_", "TRITON_PTXAS_", "TFRANK_ROCE_"  # by how their names start
+SHARED_VARIABLES = "NCCL_", "TRITON_PTXAS_", "TFRANK_ROCE_", "TFRANK_GB10_"  # by how their names start
 WORKING_INTERVAL_S = 1
 HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS = 10_000, 30_000
 

@@ -10,6 +10,7 @@ from typing import Protocol
 from tensorfold.backends.cpu import backend as cpu
 from tensorfold.backends.device import Device
 from tensorfold.backends.interface import Backend
+from tensorfold.backends.shapes import Bounds
 from tensorfold.errors import StartError
 from tensorfold.ranks.cores import share_of_cores
 from tensorfold.ranks.messages import Survey
@@ -23,12 +24,16 @@ class Hardware(Protocol):
     device: Device
     threads: int
     spin_us: int
+    is_unified: bool  # a GPU that shares the host's memory
 
     def temperature_c(self) -> float | None: ...
 
     def open_backend(
         self, transport: str, meeting: Meeting, checkpoint_dtypes: Sequence[str], still_working: Callable[[], None]
     ) -> Backend: ...
+
+    def compile_kernels(self, token_bounds: Sequence[Bounds], known_tokens: int, report: Callable[[str], None]) -> None:
+        """For the passes that the backend has recorded, and for sampling from each model's shards of logits."""
 
 
 def claim(survey: Survey) -> Hardware:
@@ -49,6 +54,8 @@ def _driver_sees_a_gpu() -> bool:
 
 
 class _Cores:
+    is_unified = False
+
     def __init__(self, survey: Survey) -> None:
         self._share = share_of_cores(survey.local_rank, survey.local_ranks, survey.threads)
         self.device, self.threads, self.spin_us = cpu.describe(), self._share.threads, self._share.spin_us
@@ -63,6 +70,9 @@ class _Cores:
             os.sched_setaffinity(0, self._share.cores)
         return cpu.CpuBackend(connect(transport, meeting), self.device.name, self.threads, self.spin_us, still_working)
 
+    def compile_kernels(self, token_bounds: Sequence[Bounds], known_tokens: int, report: Callable[[str], None]) -> None:
+        pass
+
 
 class _Gpu:
     threads, spin_us = 1, 1000
@@ -75,7 +85,7 @@ class _Gpu:
                 f"The CUDA backend needs {error.name}. Install a CUDA build of torch, which brings Triton."
             ) from error
         self._gpu = Gpu.claim(survey.local_rank)
-        self.device = self._gpu.describe()
+        self.device, self.is_unified = self._gpu.describe(), self._gpu.unified
 
     def temperature_c(self) -> float | None:
         return self._gpu.temperature_c()
@@ -93,4 +103,8 @@ class _Gpu:
             wire = DistributedWire()
         else:
             wire = StagedWire(self._gpu, connect(transport, meeting))
-        return CudaBackend(self._gpu, wire, checkpoint_dtypes, still_working)
+        self._backend = CudaBackend(self._gpu, wire, checkpoint_dtypes, still_working)
+        return self._backend
+
+    def compile_kernels(self, token_bounds: Sequence[Bounds], known_tokens: int, report: Callable[[str], None]) -> None:
+        self._backend.compile_kernels(token_bounds, known_tokens, report)

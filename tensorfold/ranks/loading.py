@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tensorfold.backends.cpu.sizes import FLOAT_BYTES
 from tensorfold.models.checkpoint import Checkpoint
-from tensorfold.models.digest import weights_digest
+from tensorfold.models.digest import hash_files
 from tensorfold.models.families import load_model
 from tensorfold.models.shard import Shard
 from tensorfold.models.shares import Layout, owned
@@ -16,6 +16,7 @@ from tensorfold.ranks.channel import RankEnd
 from tensorfold.ranks.disk_worker import DiskWorker
 from tensorfold.ranks.fingerprint import Fingerprint
 from tensorfold.ranks.hardware import Hardware
+from tensorfold.ranks.page_cache import WeightFileCache
 from tensorfold.ranks.runner import Runner, largest_piece_values
 from tensorfold.ranks.step import TARGET
 from tensorfold.ranks.step_rules import StepRules
@@ -39,6 +40,7 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
         leader.still_working(f"is hashing {path.name}")
 
     def report_loading() -> None:
+        file_cache.note_loaded(backend.weight_bytes)
         leader.still_working(f"has loaded {backend.weight_bytes / 2**20:,.0f} MiB")
 
     def ask_for_access() -> Access:
@@ -47,23 +49,32 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
 
     rank, capacity, shares = assigned.rank, assigned.capacity, assigned.shares
     copies = [own_copy(model) for model in assigned.models]
+    hashes = [hash_files(paths, report_hashing) if paths else None for paths in copies]
     models = [
-        replace(model, digest=weights_digest(paths, report_hashing)) if paths else model
-        for model, paths in zip(assigned.models, copies, strict=True)
+        replace(model, digest=hashed.digest) if hashed else model
+        for model, hashed in zip(assigned.models, hashes, strict=True)
     ]
     fingerprint = Fingerprint.of_this_process(models, shares, capacity, hardware.device)
     leader.send(messages.Joined(fingerprint))
 
     leader.expect(messages.Load)
+    file_cache = WeightFileCache(hardware.is_unified, leader.still_working)
+    file_cache.drop(path for paths in copies for path in paths or ())
     piece_bytes = max(largest_piece_values(model.spec, shares, capacity) for model in models) * FLOAT_BYTES
     meeting = Meeting(rank, len(shares), leader.share, piece_bytes, GATHER_TIMEOUT_S, hardware.spin_us, network)
     backend = hardware.open_backend(assigned.transport, meeting, models[TARGET].dtypes, leader.still_working)
     loaded = []
-    for model, paths in zip(models, copies, strict=True):
+    for model, paths, hashed in zip(models, copies, hashes, strict=True):
         paths = paths or mirrored_shard(model, shares, rank, ask_for_access, leader.still_working)
-        shard = Shard(model.spec, Layout.of(model.spec, shares), Checkpoint.of_files(paths), backend, report_loading)
+        file_cache.drop(paths)
+        checkpoint = hashed.checkpoint() if hashed else Checkpoint.of_files(paths)
+        shard = Shard(model.spec, Layout.of(model.spec, shares), checkpoint, backend, report_loading)
         loaded.append((shard, load_model(shard)))
+    file_cache.drop()
     runners = [Runner(*each, capacity, assigned.pages, assigned.known_tokens) for each in loaded]
+    # No step starts until every rank has said Loaded, so no gather's deadline runs while one compiles.
+    token_bounds = [shard.layout.vocabulary for shard, _ in loaded]
+    hardware.compile_kernels(token_bounds, assigned.known_tokens, leader.still_working)
 
     disks = (
         [] if assigned.cache_dir is None else _disk_workers(Path(assigned.cache_dir).expanduser(), loaded[TARGET][0])

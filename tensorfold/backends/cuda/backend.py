@@ -16,6 +16,7 @@ from tensorfold.backends.cuda.memory import GpuMemory
 from tensorfold.backends.cuda.places import AttentionTiles, Places
 from tensorfold.backends.cuda.recording import Recording
 from tensorfold.backends.cuda.sampling import GpuSampling, PendingPicks
+from tensorfold.backends.cuda.toolchain import compiling_ahead
 from tensorfold.backends.cuda.wires import Gather, Wire
 from tensorfold.backends.interface import Batch, Draw, Indices, Pass
 from tensorfold.backends.lent_rows import LentRows
@@ -57,12 +58,13 @@ class CudaBackend:
         self.rank = wire.rank
         self._gpu, self._wire, self._still_working = gpu, wire, still_working
         self._memory = GpuMemory(gpu, checkpoint_dtypes)
-        if self._memory.dtype == torch.bfloat16 and gpu.architecture == "interpreter":
+        if self._memory.dtype == torch.bfloat16 and gpu.is_interpreter:
             raise StartError("Triton's interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET.")
         self._gather_for = functools.cache(lambda segments: Gather(gpu, wire, *segments))
         self._sampling = GpuSampling(gpu, wire)
         # By rows, stride and type. Passes run one at a time, so they share these.
         self._spares: defaultdict[tuple[int, int, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+        self._recordings: list[Recording] = []
         self._pending_picks: list[PendingPicks] = []
         self._milestones: deque[torch.cuda.Event] = deque()
 
@@ -110,9 +112,20 @@ class CudaBackend:
         try:
             output = forward()
             self._settle_sum()
+            self._recordings.append(recording)
             return Pass(recording.run, output)
         finally:
             del self._recording, self._shared, self._unadded
+
+    def compile_kernels(self, token_bounds: Sequence[Bounds], known_tokens: int, report: Callable[[str], None]) -> None:
+        """All that the recorded passes and sampling can need, so that no rank compiles while another waits for it."""
+        if self._gpu.is_interpreter:
+            return
+        with compiling_ahead(self._gpu.capability, self._gpu.shared_bytes, report):
+            for recording in self._recordings:
+                recording.launch_every_variant()
+            for bounds in token_bounds:
+                self._sampling.launch_every_variant(bounds, known_tokens)
 
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> GpuRows:
         self._settle_sum()  # every other operation starts here, and may read the sum

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ import triton
 from numpy.typing import NDArray
 
 from tensorfold.backends.cpu import memory
-from tensorfold.backends.device import GPU_RESERVED_SHARE, Device, Memory, machine_id
+from tensorfold.backends.cuda import toolchain
+from tensorfold.backends.device import GPU_RESERVED_SHARE, INTERPRETER, Device, Memory, machine_id
 from tensorfold.errors import StartError
 
 OLDEST_CAPABILITY = 8, 0
+GB10_SHARED_BYTES = 99 << 10
 HOST_MAPPED = 2  # cudaHostRegisterMapped
 DISCRETE_RESERVE_BYTES = 2 << 30  # step buffers, graphs and NCCL
 UNIFIED_RESERVE_BYTES = 9 << 30  # those, and the host itself, which resets if memory runs out
@@ -31,12 +33,13 @@ class Gpu:
     architecture: str
     shared_bytes: int  # the most that one block may have
     unified: bool  # whether it shares the host's memory
+    has_forced_tiles: bool = False
 
     @classmethod
     def claim(cls, local_rank: int) -> "Gpu":
         """The ranks on a host take its GPUs in turn. Under TRITON_INTERPRET=1 the CPU stands in for one."""
         if triton.knobs.runtime.interpret:
-            return cls(torch.device("cpu"), "Triton's interpreter", machine_id(), "interpreter", 99 << 10, False)
+            return cls(torch.device("cpu"), "Triton's interpreter", machine_id(), INTERPRETER, GB10_SHARED_BYTES, False)
         if not torch.cuda.is_available():
             raise StartError(
                 f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and install a CUDA build of torch."
@@ -46,7 +49,7 @@ class Gpu:
         found = torch.cuda.get_device_properties(place)
         if (found.major, found.minor) < OLDEST_CAPABILITY:
             raise StartError(f"The {found.name} is older than Ampere, which the kernels need. Use --device cpu.")
-        return cls(
+        gpu = cls(
             place,
             found.name,
             f"GPU-{found.uuid}",
@@ -54,6 +57,22 @@ class Gpu:
             found.shared_memory_per_block_optin,
             bool(found.is_integrated),
         )
+        return gpu.with_tiles_as_asked()
+
+    def with_tiles_as_asked(self) -> "Gpu":
+        """TFRANK_GB10_TILES=1 has a Hopper run a GB10's tiles with its instructions, to test them without one."""
+        if self.capability != 90 or os.environ.get("TFRANK_GB10_TILES", "") in ("", "0"):
+            return self
+        os.environ["DISABLE_MMA_V3"] = "1"  # Triton's name for wgmma
+        return replace(self, shared_bytes=GB10_SHARED_BYTES, has_forced_tiles=True)
+
+    @property
+    def capability(self) -> int:
+        return int(self.architecture.removeprefix("sm_"))
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.architecture == INTERPRETER
 
     @property
     def is_real(self) -> bool:
@@ -69,11 +88,10 @@ class Gpu:
         in_host_memory = self.unified or not self.is_real
         free_bytes = memory.available_bytes() if in_host_memory else torch.cuda.mem_get_info(self.place)[0]
         free_bytes -= UNIFIED_RESERVE_BYTES if self.unified else DISCRETE_RESERVE_BYTES
-        toolchain = (
-            f"Triton {triton.__version__}, torch {torch.__version__.partition('+')[0]}, CUDA {torch.version.cuda}"
-        )
+        architecture = self.architecture + (" (a GB10's tiles)" if self.has_forced_tiles else "")
+        compilers = f"Triton {triton.__version__}" if self.is_interpreter else toolchain.describe(self.capability)
         room = Memory(self.uuid, max(0, free_bytes), GPU_RESERVED_SHARE)
-        return Device("cuda", self.name, self.architecture, toolchain, room, _loaded_nccl_version())
+        return Device("cuda", self.name, architecture, compilers, room, _loaded_nccl_version())
 
     def temperature_c(self) -> float | None:
         with contextlib.suppress(pynvml.NVMLError):

@@ -6,11 +6,19 @@ import numpy as np
 import torch
 
 from tensorfold.backends.cuda.gpu import Gpu
+from tensorfold.backends.device import MAX_GRAPH_ROWS
 from tensorfold.backends.interface import Indices
 
-MAX_GRAPH_ROWS = 128
 INPUTS_PER_ROW = 32  # room for all the indices of a step, so that they cross in one copy
 ALIGNMENT = 4  # indices; Triton compiles a kernel again for a pointer that is aligned otherwise
+
+
+def row_counts_of_every_variant(max_rows: int) -> list[int]:
+    """Each tile serves a range of row counts that holds a power of two, or else the largest.
+
+    A gather's kernels follow the powers of two in its size, and Triton treats a size of 1 apart, so 3 is there too.
+    """
+    return sorted({min(rows, max_rows) for rows in (3, *(2**power for power in range(max_rows.bit_length() + 1)))})
 
 
 class Recording:
@@ -36,27 +44,36 @@ class Recording:
     def row_input(self, one_a_row: Callable[[int], Indices]) -> torch.Tensor:
         return self.input(self.max_rows, lambda out, rows: np.copyto(out[:rows], one_a_row(rows)))
 
-    def run(self, rows: int) -> None:
-        staging = self._gpu.staging((self._inputs_used,), torch.int32)
-        values = staging.numpy()
-        values.fill(-1)
-        for place, fill in self._fillers:
-            fill(values[place], rows)
-        self._inputs[: self._inputs_used].copy_(staging, non_blocking=True)
+    def launch_every_variant(self) -> None:
+        """Only to compile them."""
+        for rows in row_counts_of_every_variant(self.max_rows):
+            self._send_inputs(rows)  # which some grids follow
+            for operation in self.operations:
+                operation(rows)
 
+    def run(self, rows: int) -> None:
+        self._send_inputs(rows)
         if rows > MAX_GRAPH_ROWS:
             return self._launch(rows)
         rows = min(self.max_rows, 1 << (rows - 1).bit_length())
         if self._graphs is not None and rows in self._graphs:
             self._graphs[rows].replay()
             return
-        self._launch(rows)  # which also compiles what a capture couldn't
+        self._launch(rows)  # a capture runs nothing, and can't load a kernel
         if self._graphs is not None:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
                 for operation in self.operations:
                     operation(rows)
             self._graphs[rows] = graph
+
+    def _send_inputs(self, rows: int) -> None:
+        staging = self._gpu.staging((self._inputs_used,), torch.int32)
+        values = staging.numpy()
+        values.fill(-1)
+        for place, fill in self._fillers:
+            fill(values[place], rows)
+        self._inputs[: self._inputs_used].copy_(staging, non_blocking=True)
 
     def _launch(self, rows: int) -> None:
         for operation in self.operations:

@@ -10,10 +10,13 @@ import torch
 
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import sampling as kernels
+from tensorfold.backends.cuda.recording import row_counts_of_every_variant
 from tensorfold.backends.cuda.wires import Gather, Wire
 from tensorfold.backends.interface import Draw
 from tensorfold.backends.sampling import NO_TOKEN, Pick, Sampling
 from tensorfold.backends.shapes import Bounds
+
+ALIGNING_ROWS = 16  # so many rows of any width are a size that Triton takes as aligned
 
 PendingPicks = Callable[[], list[Pick]]  # to be called once the GPU has caught up
 
@@ -36,6 +39,20 @@ class GpuSampling:
             return [picks[row] for row in range(len(draws))]
 
         return in_order
+
+    def launch_every_variant(self, bounds: Bounds, known_tokens: int) -> None:
+        """Only to compile them. Their results mean nothing, so `start` would index out of bounds with them."""
+        width = bounds[self._wire.rank + 1] - bounds[self._wire.rank]
+        for rows in row_counts_of_every_variant(ALIGNING_ROWS):
+            logits = torch.empty((rows, width), dtype=torch.float32, device=self._gpu.place)
+            draws = [Draw(Sampling(), np.zeros(1, np.int32))] * rows
+            self._pick_from_shards(logits, bounds, known_tokens, draws)
+            whole = self._gather(logits, bounds)
+        keys = kernels.order_keys(whole)
+        self._race(whole, 0, draws)
+        self._race(whole, 0, draws, keys)
+        kernels.weigh(whole, whole, whole)
+        kernels.adjust(whole, keys, whole)
 
     def _pick_from_shards(self, logits: torch.Tensor, bounds: Bounds, known: int, draws: list[Draw]) -> PendingPicks:
         """Each rank draws from its own shard, and only the winners cross."""

@@ -8,6 +8,7 @@ import torch
 from tensorfold._kernels import Exchange, Proxy
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import staging
+from tensorfold.backends.cuda.kernels.launch import is_only_compiling
 from tensorfold.backends.cuda.kernels.rowwise import join_pieces
 from tensorfold.backends.shapes import Bounds, gather_runs
 from tensorfold.transport.distributed import all_gather_into
@@ -33,7 +34,8 @@ class DistributedWire:
         self.fits_in_graphs = torch.distributed.get_backend() == "nccl"
 
     def all_gather(self, piece: torch.Tensor, pieces: torch.Tensor) -> None:
-        all_gather_into(pieces, piece)
+        if not is_only_compiling():
+            all_gather_into(pieces, piece)
 
     def check(self) -> None:
         pass  # it raises, or hangs until the leader ends the rank

@@ -54,5 +54,5 @@ def all_gather(
     size, blocks, slot_size = len(piece), triton.cdiv(len(piece), _BLOCK.value), slots.shape[2]
     assert size <= slot_size
     launch(_stage, (blocks,), piece, slots[rank], gathers, size, slot_size)
-    launch(_ring_and_wait, (1,), bell, gathers, piece.nbytes, piece.is_cuda, num_warps=1)
+    launch(_ring_and_wait, (1,), bell, gathers, piece.nbytes, not triton.knobs.runtime.interpret, num_warps=1)
     launch(_collect, (blocks, len(slots)), slots, pieces, gathers, size, slot_size)
