@@ -14,12 +14,10 @@ from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.digest import describe_model, hash_again
 from tensorfold.models.files import read_text
-from tensorfold.models.footprint import footprint_of
 from tensorfold.models.generation_config import read_generation_config
 from tensorfold.models.hub import find_model, headers_before_download
 from tensorfold.models.in_use import hold
 from tensorfold.models.spec import ModelFiles, ModelSpec
-from tensorfold.models.weight_files import left_out
 from tensorfold.ranks.step import DRAFTER
 from tensorfold.text.dialect import Dialect
 from tensorfold.text.grammar import Grammars
@@ -83,20 +81,18 @@ def _find(
         read_generation_config(folder)
         Tokenizer(folder, template)
         if (headers := headers_before_download(model, folder)) is not None:
-            footprint_of(spec_for(settings, folder, headers, is_drafter=is_drafter), headers, [1], 0)
+            spec_for(settings, folder, headers, is_drafter=is_drafter)
 
     announce(f"Reading {model}")
     folder = find_model(model, revision, vet, announce)
-    return folder, spec_for(settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter)
+    return folder, spec_for(
+        settings, folder, Checkpoint.in_folder(folder), is_drafter=is_drafter, on_unused=log.warning
+    )
 
 
 def _describe(folder: Path, spec: ModelSpec, announce: Callable[[str], None]) -> ModelFiles:
     with hold(folder):
-        model = describe_model(folder, spec, _hashing_lines(announce))
-    if names := left_out(folder, [file.name for file in model.files]):
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        log.info("Not loaded from %s: %s%s", folder, ", ".join(names[:3]), more)
-    return model
+        return describe_model(folder, spec, _hashing_lines(announce))
 
 
 def _hashing_lines(announce: Callable[[str], None]) -> Callable[[Path], None]:

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from tensorfold.errors import StartError
 from tensorfold.models.numbers import widen
-from tensorfold.models.tensor_names import VISION_PREFIXES as VISION_PREFIXES
-from tensorfold.models.tensor_names import is_of_adapter, unwrapped
+from tensorfold.models.tensor_names import VISION_PREFIXES, is_of_adapter, unwrapped
 from tensorfold.models.weight_files import MERGE_ADAPTER, Listing, weight_files
 
 FLOAT_TYPES = "BF16", "F16", "F32"

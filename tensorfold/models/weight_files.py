@@ -16,6 +16,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_ADAPTER = "Merge it into its base model with PEFT's merge_and_unload(), and serve the result."
+_FILES_NAMED = 3
 _ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _OTHER_WEIGHTS = re.compile(r"(?:pytorch_model.*\.bin|(?:model|consolidated).*\.(?:pt|pth|ckpt)|.*\.(?:gguf|onnx))$")
 
@@ -71,12 +72,14 @@ def weight_files(listing: Listing) -> WeightFiles:
     return WeightFiles([entry], [name for name in _named_beside(listing.folder, entry) if name in listing])
 
 
-def left_out(folder: Path, served: Collection[str]) -> list[str]:
-    """Weight files that the folder holds or its index names, and that aren't served."""
-    names = {path.name for path in folder.glob("*.safetensors")}
+def unused_files(folder: Path, used: Collection[Path]) -> list[str]:
+    """A phrase for any weight files that the folder holds or its index names, and that aren't part of the model."""
+    paths = set(folder.glob("*.safetensors"))
     with contextlib.suppress(StartError):
-        names |= {str(PurePosixPath(name)) for name in _read_index(folder / INDEX_FILE)}
-    return sorted(names.difference(served))
+        paths.update(folder / name for name in _read_index(folder / INDEX_FILE))
+    names = sorted(str(path.relative_to(folder)) for path in paths.difference(used))
+    more = f" and {len(names) - _FILES_NAMED} more" if len(names) > _FILES_NAMED else ""
+    return [f"other weight files: {', '.join(names[:_FILES_NAMED])}{more}"] if names else []
 
 
 def refuse_adapter(listing: Listing) -> None:

@@ -32,6 +32,7 @@ def standing_in(monkeypatch, cache):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # which keeps the endpoint of its first use
         yield hub
 
 
