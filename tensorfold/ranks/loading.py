@@ -61,7 +61,9 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
     file_cache = WeightFileCache(hardware.is_unified, leader.still_working)
     file_cache.drop(path for paths in copies for path in paths or ())
     piece_bytes = max(largest_piece_values(model.spec, shares, capacity) for model in models) * FLOAT_BYTES
-    meeting = Meeting(rank, len(shares), leader.share, piece_bytes, GATHER_TIMEOUT_S, hardware.spin_us, network)
+    meeting = Meeting(
+        rank, len(shares), leader.share, piece_bytes, GATHER_TIMEOUT_S, hardware.spin_us, network, assigned.private_only
+    )
     backend = hardware.open_backend(assigned.transport, meeting, models[TARGET].dtypes, leader.still_working)
     loaded = []
     for model, paths, hashed in zip(models, copies, hashes, strict=True):
