@@ -34,7 +34,7 @@ class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    seed: int | None = None
+    seed: int | Annotated[list[int], Meta(max_length=MAX_CHOICES)] | None = None  # or one for each prompt
     ignore_eos: bool | None = None
     draft: bool | None = None
     cache_prompt: bool | None = None

@@ -92,7 +92,7 @@ class Engine:
             **vars(_chunk(choice.whole, choice)),
             prompt_token_ids=choice.prompt,
             prompt_logprobs=[pick.logprob for pick in choice.job.prompt_picks if pick.logprob is not None],
-            seed=generation.seed,
+            seed=cast(int, generation.seed),  # there is one prompt
             token_sha256=generation.token_sha256,
             cached_tokens=generation.cached_tokens,
             drafted=generation.drafted,
