@@ -9,6 +9,7 @@ import msgspec
 from tensorfold.engine.switchboard import BusyError, Switchboard
 from tensorfold.errors import RequestError, TensorFoldError
 from tensorfold.models import library
+from tensorfold.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,8 @@ class Shelf:
         serving = model == leader.settings.model
         is_pinned = self._switchboard.settings_for(model, revision).revision != revision
         older = serving and not is_pinned and leader.revision not in (None, revision)
-        return ShelfRow(model, size_bytes, revision, problem, in_use or serving, serving, older)
+        in_use = in_use or serving or model == leader.settings.drafter  # a start holds them only once it has read them
+        return ShelfRow(model, size_bytes, revision, problem, in_use, serving, older)
 
     def _find(self, model: str) -> ShelfRow:
         for row in self.rows():
@@ -104,7 +106,7 @@ class Shelf:
             download.progress = progress
 
         try:
-            library.pull(model, None, announce)
+            library.pull(model, None, announce, Tokenizer)
         except Exception as error:
             log.warning("Can't update %s: %s", model, error, exc_info=not isinstance(error, TensorFoldError | OSError))
             download.failure = str(error)

@@ -50,6 +50,14 @@ def test_a_download_that_ends_during_a_listing_is_not_shown_as_done_at_the_old_r
     assert [row.revision for row in shelf.rows() if row.download] == ["old"]
 
 
+def test_a_drafter_cant_be_deleted_before_the_start_has_read_it(monkeypatch):
+    stored = [library.StoredModel("owner/drafter", 1, "abc", 0, False, None)]
+    monkeypatch.setattr(library, "stored_models", lambda: stored)
+    switchboard = Switchboard(Settings(model="/no/such/folder", drafter="owner/drafter"))
+    with contextlib.closing(switchboard), pytest.raises(BusyError, match="in use"):
+        Shelf(switchboard).delete("owner/drafter")
+
+
 def test_a_stop_in_the_middle_of_a_switch_starts_no_other_leader(switchboard):
     old = switchboard.leader
     with switchboard._changed:  # which holds the switch back
