@@ -38,6 +38,14 @@ function toggleTheme() {
   localStorage.setItem("tensorfold.theme", dataset.theme);
 }
 
+/** The first click of a double-click may put another row's button, or a dialog's, under the pointer. */
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("button, a")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreRepeatedClick, { capture: true });
 render(byId("theme"), iconButton("theme", "Light or dark", toggleTheme));
 addEventListener("hashchange", route);
 onLive(drawState);

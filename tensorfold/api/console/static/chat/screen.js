@@ -44,6 +44,7 @@ function drawSoon() {
 }
 
 onSend((draft) => {
+  if (!chats.has(openId)) showChat("new"); // the address may name a deleted chat, which Undo can still bring back
   const exchanging = exchange(openId, draft, drawSoon);
   drawConversation();
   box.scrollTop = box.scrollHeight;
