@@ -12,6 +12,7 @@ from starlette.routing import Route
 from tensorfold.api.console.files import file_routes
 from tensorfold.api.console.log_tail import LogTail
 from tensorfold.api.console.routes import console_routes
+from tensorfold.api.credentials import Credentials
 from tensorfold.api.guards import Guards, own_names
 from tensorfold.api.inference import inference_routes
 from tensorfold.api.wire import JsonResponse, error_response
@@ -21,7 +22,7 @@ from tensorfold.errors import TensorFoldError
 
 
 def build_app(
-    switchboard: Switchboard, log_tail: LogTail, api_key: str | None, host: str, allowed_hosts: Collection[str]
+    switchboard: Switchboard, log_tail: LogTail, credentials: Credentials, host: str, allowed_hosts: Collection[str]
 ) -> Starlette:
     async def health(request: Request) -> Response:
         switchboard.leader.require_health()
@@ -47,7 +48,7 @@ def build_app(
             *keyless,
         ],
         middleware=[
-            Middleware(Guards, api_key, {route.path for route in keyless}, {host, *own_names()}, allowed_hosts)
+            Middleware(Guards, credentials, {route.path for route in keyless}, {host, *own_names()}, allowed_hosts)
         ],
         exception_handlers=dict.fromkeys((TensorFoldError, HTTPException, ClientDisconnect, Exception), on_error),
     )

@@ -1,6 +1,7 @@
-"""Who may ask: the Host, Origin and API key checks that stand before every route."""
+"""Who may ask: the Host, Origin, API key and owner checks that stand before every route."""
 
 import ipaddress
+import os
 import secrets
 import socket
 from collections.abc import Collection, Iterable
@@ -8,10 +9,24 @@ from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorfold.api.wire import error_response
+from tensorfold.api.credentials import Credentials
+from tensorfold.api.errors import Problem
+from tensorfold.api.wire import JsonResponse, error_response
 
+# These change nothing. Every other route that does more than read is the owner's, so a new one is unless it is listed.
+CLIENT_POSTS = {
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+    "/detokenize",
+    "/console/pdf-text",
+}
 ANY_HOST = "*"
 # Nobody can register a name under these, so no site on the internet can point one at this server.
 _PRIVATE_SUFFIXES = ".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".home", ".lan"
@@ -32,13 +47,13 @@ class Guards:
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        credentials: Credentials,
         keyless_paths: Collection[str],
         host_names: Iterable[str],
         proxies: Collection[str],
     ) -> None:
         """`proxies` are NAME or NAME:PORT. Pages from them are ours, whatever Host they pass on."""
-        self._app, self._api_key, self._keyless_paths = app, api_key and api_key.encode(), keyless_paths
+        self._app, self._credentials, self._keyless_paths = app, credentials, keyless_paths
         self._host_names = {_name_of(host) for host in (*host_names, *proxies)}
         self._proxies = {proxy.lower() for proxy in proxies}
 
@@ -51,6 +66,10 @@ class Guards:
                 self._check_key(headers)
         except HTTPException as refusal:
             return await error_response(refusal, scope["path"])(scope, receive, send)
+        if _needs_owner(scope) and not _carries(headers, self._credentials.owner_token):
+            advice = f"This takes the owner's token. It is in {self._credentials.owner_token_source}."
+            problem = Problem(403, advice, code="owner_token_required")
+            return await JsonResponse(problem.openai_body(), problem.status)(scope, receive, send)
         await self._app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
@@ -75,14 +94,23 @@ class Guards:
             raise HTTPException(403, "Another site's page can't use this server. Name a proxy with --allow-host.")
 
     def _check_key(self, headers: Headers) -> None:
-        if not self._api_key:
+        api_key, owner_token = self._credentials.api_key, self._credentials.owner_token
+        if api_key is None or _carries(headers, api_key) or _carries(headers, owner_token):
             return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for offered in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if secrets.compare_digest(offered.encode("latin-1").strip(), self._api_key):
-                return
         advice = "Send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+
+
+def _needs_owner(scope: Scope) -> bool:
+    if scope["method"] in ("GET", "HEAD") or (scope["method"] == "POST" and scope["path"] in CLIENT_POSTS):
+        return False
+    return any(route.matches(scope)[0] is Match.FULL for route in scope["app"].routes)  # the rest get a 404 or 405
+
+
+def _carries(headers: Headers, secret: str) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offers = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return any(secrets.compare_digest(offer.encode("latin-1").strip(), os.fsencode(secret)) for offer in offers)
 
 
 def _name_of(host: str) -> str:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorfold.cli.keys import API_KEY_VARIABLE, kept_key_for
 from tensorfold.engine.settings import Settings
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -11,6 +12,10 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 
 def option(metavar: str, description: str, **more: Any) -> Any:
     return typer.Option(metavar=metavar, help=description, **more)
+
+
+def _given_or_kept_key(invocation: typer.Context, given: str | None) -> str | None:
+    return given or kept_key_for(invocation.params["url"])  # which is read first, since it is declared first
 
 
 Model = Annotated[str, option("ID|FOLDER", "A hub id, or a folder with safetensors weights.")]
@@ -29,7 +34,15 @@ MemoryGib = Annotated[float | None, option("G", "Room for pages and cache on eac
 PromptCacheGib = Annotated[float | None, option("G", "Room set aside for the prompt cache; 0 turns it off.")]
 
 Url = Annotated[str, typer.Argument(metavar="[URL]", help="The server.")]
-ClientKey = Annotated[str | None, option("KEY", "The server's API key.", envvar="TFRANK_API_KEY")]
+ClientKey = Annotated[
+    str | None,
+    option(
+        "KEY",
+        "The server's API key.  [default: the one that your launch made]",
+        envvar=API_KEY_VARIABLE,
+        callback=_given_or_kept_key,
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,6 +1,5 @@
 """tfrank launch."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -9,21 +8,24 @@ import resource
 import signal
 import sys
 import time
+from functools import partial
 from types import ModuleType
-from typing import Annotated, Any, NoReturn, cast
+from typing import Annotated, NoReturn, cast
+from urllib.parse import quote
 
 import typer
 
 from tensorfold.api.console.log_tail import LogTail
-from tensorfold.cli import flags
+from tensorfold.api.credentials import Credentials
+from tensorfold.cli import flags, keys
 from tensorfold.cli.flags import option
 from tensorfold.cli.output import Output
 from tensorfold.cli.reporting import EXIT_FAILED, plain_errors
+from tensorfold.cli.signals import StopSignals
 from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, DEFAULT_PROMPT_SHARE, Settings
 from tensorfold.errors import SettingsError, StartError
 
 EXIT_STOPPED, EXIT_GAVE_UP = 0, 69
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 log = logging.getLogger("tensorfold")
 
@@ -46,7 +48,11 @@ def launch(
     transport: Annotated[str, option("NAME", "auto, shm, roce, tcp, nccl or gloo.")] = "auto",
     host: Annotated[str, option("ADDRESS", "Where to listen.")] = "127.0.0.1",
     port: Annotated[int, option("N", "The port; 0 takes any that is free.", min=0, max=65535)] = 8080,
-    api_key: Annotated[str | None, option("KEY", "A key that clients must send.", envvar="TFRANK_API_KEY")] = None,
+    api_key: Annotated[
+        str | None,
+        option("KEY", "A key that clients must send.  [default: made, beyond loopback]", envvar=keys.API_KEY_VARIABLE),
+    ] = None,
+    no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Listen beyond loopback with no key.")] = False,
     allow_host: Annotated[
         list[str] | None, option("NAME", "Another name that clients or a proxy use for the server. May be repeated.")
     ] = None,
@@ -84,14 +90,13 @@ def launch(
     """
     with plain_errors():
         settings = flags.settings_of(invocation)
-        if not (api_key or "").strip() and (api_key is not None or "TFRANK_API_KEY" in os.environ):
-            raise SettingsError("--api-key or TFRANK_API_KEY is empty. Give a key, or leave both out.")
+        given_keys = keys.take_given_keys(api_key, no_api_key=no_api_key)
         for allowed in allow_host or []:
             if not re.fullmatch(r"\*|([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", allowed):
                 raise SettingsError(f"--allow-host takes NAME, NAME:PORT or *, and not {allowed!r}.")
     if not settings.ray:  # Ray looks for torch among the modules
         _hide_torch()
-    _serve(settings, host, port, api_key and api_key.strip(), allow_host or [], drain_s)
+    _serve(settings, host, port, given_keys, allow_host or [], drain_s)
 
 
 def _hide_torch() -> None:
@@ -99,50 +104,51 @@ def _hide_torch() -> None:
     sys.modules.setdefault("torch", cast(ModuleType, None))
 
 
-class _Stop(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.drains = number == signal.SIGTERM
-
-
 def _serve(
-    settings: Settings, host: str, port: int, api_key: str | None, allowed_hosts: list[str], drain_s: int
+    settings: Settings, host: str, port: int, given_keys: keys.GivenKeys, allowed_hosts: list[str], drain_s: int
 ) -> NoReturn:
-    started_s, output, log_tail = time.monotonic(), Output(), LogTail(api_key)
+    signals = StopSignals()
+    started_s, output, log_tail = time.monotonic(), Output(), LogTail()
     logging.basicConfig(handlers=[output, log_tail], format="%(message)s")
     log.setLevel(logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a full queue has a socket for each request
-    switchboard = server = failure = None
-    try:
-        _on_stop_signals(_raise_stop)
-        # Imported late, so that --help is quick and Ctrl-C is already ours.
-        from tensorfold.api.app import build_app
-        from tensorfold.api.server import HttpServer, listen, url_of
-        from tensorfold.engine.switchboard import Switchboard
+    # Imported late, so that --help is quick and Ctrl-C is already ours.
+    from tensorfold.api.app import build_app
+    from tensorfold.api.server import HttpServer, listen, local_url_of, url_of
+    from tensorfold.engine.switchboard import Switchboard
 
-        listener = listen(host, port)
-        url = url_of(listener)
-        switchboard = Switchboard(settings)
-        output.on_dropped = switchboard.metrics.dropped_log_lines.inc
-        app = build_app(switchboard, log_tail, api_key, host, allowed_hosts)
-        server = HttpServer(app, listener)  # /health says 503 until the model is ready
+    def announce_and_serve(switchboard: Switchboard) -> None:
         plan = switchboard.leader.wait_until_ready().plan
         gc.freeze()  # so that full collections don't stall a round walking all that start-up imported
         ready = f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}"
         log_tail.add(ready)
+        for line in owners_lines:
+            output.confide(line)
         output.announce(ready)
-        status, failure = EXIT_GAVE_UP, switchboard.wait_until_ended().failure
-    except _Stop as stop:
-        status = EXIT_STOPPED
-        if stop.drains and switchboard is not None:
-            with contextlib.suppress(_Stop):
-                log.info("Stopping once replies have finished, or in %d s. Another signal stops at once.", drain_s)
-                switchboard.drain(drain_s)
+        switchboard.wait_until_ended()
+
+    switchboard = server = None
+    status, failure = EXIT_STOPPED, None
+    try:
+        listener = listen(host, port)
+        url = url_of(listener)
+        credentials, owners_lines = _credentials(given_keys, listener.getsockname()[0], local_url_of(listener))
+        log_tail.hide({"API key": credentials.api_key, "owner's token": credentials.owner_token})
+        switchboard = Switchboard(settings)
+        output.on_dropped = switchboard.metrics.dropped_log_lines.inc
+        app = build_app(switchboard, log_tail, credentials, host, allowed_hosts)
+        server = HttpServer(app, listener)  # /health says 503 until the model is ready
+        stop_signal = signals.run_until_signal(partial(announce_and_serve, switchboard))
+        if stop_signal is None:
+            status, failure = EXIT_GAVE_UP, switchboard.leader.failure
+        elif stop_signal == signal.SIGTERM:
+            log.info("Stopping once replies have finished, or in %d s. Another signal stops at once.", drain_s)
+            signals.run_until_signal(partial(switchboard.drain, drain_s))
     except (StartError, OSError) as error:
         status, failure = EXIT_FAILED, str(error)
 
-    _on_stop_signals(signal.SIG_IGN)  # what is left takes a few seconds at most
-    if switchboard is not None:
+    if switchboard is not None:  # what is left takes a few seconds at most, and heeds no signal
         switchboard.close()
     if server is not None:
         server.stop()
@@ -152,10 +158,20 @@ def _serve(
     os._exit(status)  # a normal exit would wait for a download's threads
 
 
-def _raise_stop(number: int, frame: object) -> NoReturn:
-    raise _Stop(number)
-
-
-def _on_stop_signals(handler: Any) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, handler)
+def _credentials(given: keys.GivenKeys, address: str, console_url: str) -> tuple[Credentials, list[str]]:
+    """And the lines that tell the owner of them. What was given is not printed, so that it can stay out of logs."""
+    api_key, owner_token, lines = given.api_key, given.owner_token, []
+    if api_key is None and not given.no_api_key and not keys.is_loopback(address):
+        api_key, path = keys.make_or_reuse_key(keys.API_KEY_FILE)
+        lines.append(f"API key: {api_key} ({f'kept in {path}' if path else 'for this run'})")
+    if owner_token is None:
+        owner_token, path = keys.make_or_reuse_key(keys.OWNER_TOKEN_FILE)
+        source = f"{path}, on the server's host" if path else "the console link that the launch printed"
+        # A browser sends a fragment to no server, and puts it in no Referer.
+        lines.append(f"Console, for the owner alone: {console_url}/#owner={quote(owner_token, safe='')}")
+    else:
+        source = f"the server's {keys.OWNER_TOKEN_VARIABLE}"
+        lines.append(f"Console: {console_url}/ (the owner's token is in {keys.OWNER_TOKEN_VARIABLE})")
+    if api_key == owner_token:
+        raise StartError("The API key is also the owner's token, so any client could delete models. Change one.")
+    return Credentials(api_key, owner_token, source), lines

@@ -33,6 +33,10 @@ class Output(logging.Handler):
     def announce(self, line: str) -> None:
         self._lines.put((STDOUT, line))
 
+    def confide(self, line: str) -> None:
+        """For the owner's eyes: it is never dropped, and no other handler of the log sees it."""
+        self._lines.put((STDERR, line))
+
     def finish(self) -> None:
         self._lines.put(None)
         self._writer.join(FINISH_WAIT_S)

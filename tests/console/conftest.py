@@ -9,7 +9,7 @@ from tests.support.checkpoints import save_model
 from tests.support.hub import Hub, serving
 from tests.support.server import Server, with_startup_code
 
-KEY = "open-sesame"
+KEY, OWNER_TOKEN = "open-sesame", "open-sesame-wide"
 # Each rank waits before a step that starts at or past the position in the gate's file.
 GATED_RANKS = """
 import contextlib, os, pathlib, sys, time
@@ -23,7 +23,7 @@ if "tensorfold.ranks.worker" in sys.orig_argv:
             time.sleep(0.01)
         return run(self, parts)
     Runner.run = gated
-    print("Started with", os.environ["TFRANK_API_KEY"], flush=True)
+    print("Started with", os.environ["SPILLED"], flush=True)
 """
 
 
@@ -37,7 +37,7 @@ def hub():
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory, hub):
     cache = tmp_path_factory.mktemp("hub-cache")
-    for layers, name in enumerate(["first", "second", "spare", "broken"], 1):
+    for layers, name in enumerate(["first", "second", "spare", "broken", "surplus"], 1):
         folder = save_model(tmp_path_factory.mktemp(name), num_hidden_layers=layers)
         if name == "broken":
             (folder / "tokenizer.json").write_text("{")
@@ -54,7 +54,8 @@ def server(tmp_path_factory, cache, hub):
     variables = {
         "HF_HUB_CACHE": str(cache),
         "HF_ENDPOINT": hub.url,
-        "TFRANK_API_KEY": KEY,
+        "TFRANK_OWNER_TOKEN": OWNER_TOKEN,
+        "SPILLED": f"{KEY} and {OWNER_TOKEN}",
         "GATE": str(folder / "gate"),
     }
     environment = with_startup_code(folder, GATED_RANKS) | variables | {"HF_HUB_OFFLINE": "0"}
@@ -105,5 +106,7 @@ def context(browser, server):
 
 @pytest.fixture
 def page(context):
-    context.add_init_script(f"if (location.protocol === 'http:') localStorage.setItem('tensorfold.key', '{KEY}')")
+    """The owner's."""
+    remember = f"localStorage.setItem('tensorfold.owner', '{OWNER_TOKEN}')"
+    context.add_init_script(f"if (location.protocol === 'http:') {remember}")
     return context.new_page()

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tensorfold.models.in_use import claim
-from tests.console.conftest import KEY
+from tests.console.conftest import KEY, OWNER_TOKEN
 from tests.console.pdfs import pdf_of
 from tests.support.checkpoints import save_model
 from tests.support.hub import serving
@@ -60,6 +60,15 @@ def script_replies(target, *deltas, title=""):
     target.route(CHAT, answer)
 
 
+def double_click(page, target):
+    """At a person's pace, so that the page has changed under the pointer by the second click."""
+    target.hover()
+    for clicks in (1, 2):
+        page.mouse.down(click_count=clicks)
+        page.mouse.up(click_count=clicks)
+        page.wait_for_timeout(300)
+
+
 def titles(page):
     return page.locator(".groups a")
 
@@ -83,10 +92,48 @@ def test_the_page_asks_for_the_key_and_keeps_it_out_of_the_log(context, server):
             expect(page.get_by_role("dialog")).to_contain_text("That key was refused.")
     expect(page.get_by_role("log")).to_contain_text("Ready in")
     page.reload()
-    expect(page.get_by_role("log")).to_contain_text("Started with [API key]")
+    expect(page.get_by_role("log")).to_contain_text("Started with [API key] and [owner's token]")
     assert KEY not in page.content()
     for route in ("state", "models", "models/delete", "cancel", "pdf-text"):
         assert httpx.post(f"{server.url}/console/{route}").status_code == 401
+
+
+def test_the_owners_link_unlocks_the_page_and_its_token_leaves_the_address(context, server):
+    page, seen = context.new_page(), []
+    page.on("request", lambda request: seen.append(f"{request.url} {request.headers.get('referer')}"))
+    page.goto(f"/#owner={OWNER_TOKEN}")
+    expect(page.get_by_role("log")).to_contain_text("Ready in")
+    assert page.url == f"{server.url}/"
+    page.reload()
+    go(page, "Models")
+    button(page, "Check for updates").click()
+    expect(model_row(page, "tiny/first")).to_contain_text("Up to date")
+    page.goto(f"/#owner={OWNER_TOKEN}")  # pasted over an open page, which doesn't load again
+    expect(page).to_have_url(f"{server.url}/")
+    assert OWNER_TOKEN not in "".join([*seen, page.content()])
+
+
+def test_with_the_api_key_alone_the_page_chats_and_an_owners_action_asks_for_the_token(context, server, cache):
+    page = context.new_page()
+    page.goto("/#owner=of-another-server")
+    page.get_by_role("textbox", name="API key").fill(KEY)
+    page.keyboard.press("Enter")
+    go(page, "Chat")
+    converse(page, "Hello")
+    go(page, "Models")
+    dialog = page.get_by_role("dialog")
+    button(page, "Delete: tiny/surplus").click()
+    expect(dialog).to_contain_text("TFRANK_OWNER_TOKEN")
+    button(dialog, "Cancel").click()
+    expect(page.locator(".toast")).to_have_text("That takes the owner's token.")
+
+    button(page, "Delete: tiny/surplus").click()
+    for token in ("wrong", KEY, f"{server.url}/#owner={OWNER_TOKEN}"):
+        expect(dialog.get_by_role("alert")).to_have_text("" if token == "wrong" else "That token was refused.")
+        page.get_by_role("textbox", name="Owner's token").fill(token)
+        page.keyboard.press("Enter")
+    button(page, "Undo").click()
+    assert (cache / "models--tiny--surplus").exists()
 
 
 def test_another_sites_page_cant_post_to_the_server_or_frame_it(browser, server):
@@ -137,6 +184,23 @@ def test_a_request_has_one_row_from_its_arrival_to_its_end(page, server, held_at
     wait_for(lambda: server.status()["pages"]["live"] == 0)
     for chart in ("Reply throughput", "Prompt throughput"):
         expect(region(page, chart)).to_contain_text(re.compile("Peak [1-9]"))
+
+
+def test_a_double_click_on_cancel_cancels_one_request(page, server, held_at):
+    page.goto("/")
+    with held_at(0), in_background(server, "One") as first:
+        wait_for(lambda: server.status()["requests"])
+        with in_background(server, "Two") as second:
+            cancels = region(page, "Requests").get_by_role("button")
+            expect(cancels).to_have_count(2)
+            cancels.first.click()
+            expect(cancels).to_have_count(1)  # in the place of the first
+            cancels.hover()
+            page.mouse.down(click_count=2)
+            page.mouse.up(click_count=2)
+            page.wait_for_timeout(300)
+            server.gate.write_text("9999")
+            assert (first.result().status_code, second.result().status_code) == (400, 200)
 
 
 def test_a_recovery_shows_its_progress_and_is_listed(page, server, held_at):
@@ -206,7 +270,7 @@ def test_a_refused_message_returns_to_the_composer_and_a_cut_reply_says_why(page
         wait_for(lambda: not server.status()["requests"])
         send(page, "Again")
         [request] = wait_for(lambda: server.status()["requests"])
-        server.http.post("/console/cancel", json={"id": request["id"]})
+        server.owner.post("/console/cancel", json={"id": request["id"]})
         expect(page.locator(".reply .notice")).to_contain_text("cancelled from the server's console")
 
 
@@ -273,6 +337,60 @@ def test_chats_are_grouped_pinned_searched_renamed_and_deleted(page):
     expect(titles(other)).to_have_text(["pears", "dates"])
 
 
+def test_a_double_click_deletes_one_chat_and_undoes_one_deletion(page):
+    script_replies(page, {"content": "Noted"})
+    page.clock.install()
+    page.goto("/#chat")
+    for text in ("three", "two", "one"):
+        page.get_by_role("link", name="New chat").click()
+        expect(page.locator(".welcome")).to_be_visible()
+        converse(page, text)
+    page.clock.pause_at(datetime.now() + timedelta(minutes=10))  # so that the offers to undo stay
+    double_click(page, button(page, "Delete one"))
+    assert titles(page).all_inner_texts() == ["two", "three"]
+    button(page, "Delete two").click()
+    double_click(page, button(page, "Undo").first)
+    assert titles(page).all_inner_texts() == ["one", "three"]
+
+
+def test_undo_brings_back_the_open_chat_beside_one_begun_since(page):
+    script_replies(page, {"content": "Noted"})
+    page.add_init_script("window.setTimeout = ((set) => (run, ms) => ms === 8000 || set(run, ms))(setTimeout)")
+    page.goto("/#chat")
+    converse(page, "Old")
+    button(page, "Delete Old").click()
+    expect(page.locator(".welcome")).to_be_visible()
+    converse(page, "New")
+    button(page, "Undo").click()
+    other = page.context.new_page()
+    other.goto("/#chat")
+    expect(titles(other)).to_have_text(["New", "Old"], timeout=10_000)
+    for title in ("Old", "New"):
+        other.get_by_role("link", name=title, exact=True).click()
+        expect(other.locator(".question")).to_have_text([title])
+
+
+def test_a_chat_stored_in_the_first_format_opens_and_goes_on(page):
+    messages = [
+        {"id": "q", "role": "user", "content": "Sum up", "attachments": [{"name": "notes.txt", "text": "Größe"}]},
+        {"id": "r", "role": "assistant", "content": "Short", "reasoning": "", "unfinished": False, "tokens": 2},
+    ]
+    chat = {"id": "c", "title": "Kept", "titledBy": "model", "pinned": True, "updatedAt": 1.7e12, "messages": messages}
+    store = """(chat) => new Promise((resolve) => {
+        const opening = indexedDB.open("tensorfold-chats", 1);
+        opening.onupgradeneeded = () => opening.result.createObjectStore("chats", { keyPath: "id" }).put(chat);
+        opening.onsuccess = () => resolve(opening.result.close());
+    })"""
+    page.goto("/health")
+    page.evaluate(store, chat)
+    script_replies(page, {"content": "Noted"})
+    page.goto("/#chat/c")
+    expect(page.locator(".reply")).to_contain_text("Short")
+    converse(page, "More")
+    expect(page.locator(".question")).to_contain_text(["notes.txt", "More"])
+    expect(region(page, "Pinned").get_by_role("link")).to_have_text(["Kept"])
+
+
 def test_two_tabs_keep_each_others_changes(page, held_at):
     page.goto("/#chat")
     other = page.context.new_page()
@@ -325,6 +443,16 @@ def model_row(page, name):
     return page.get_by_role("listitem").filter(has_text=name)
 
 
+def test_a_double_click_deletes_one_model(page):
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    page.route("**/console/models/delete", lambda route: route.abort())  # the other tests need them
+    page.goto("/#models")
+    double_click(page, button(page, "Delete: tiny/second"))
+    expect(page.locator(".toast")).to_have_text([re.compile("Deleting tiny/second")], timeout=10_000)
+    button(page, "Undo").click()
+
+
 def test_a_model_is_deleted_without_a_question_unless_it_is_in_use(page, server, cache):
     page.clock.install(time=0)
     page.clock.pause_at(3600)
@@ -337,14 +465,16 @@ def test_a_model_is_deleted_without_a_question_unless_it_is_in_use(page, server,
     button(page, "Delete: tiny/spare").click()
     assert folder.exists()
     page.clock.fast_forward(8000)
-    expect(page.get_by_role("heading", level=2)).to_have_text(["tiny/broken", "tiny/first", "tiny/second"])
+    expect(page.get_by_role("heading", level=2)).to_have_text(
+        ["tiny/broken", "tiny/first", "tiny/second", "tiny/surplus"]
+    )
     wait_for(lambda: not folder.exists())
 
-    assert server.http.post("/console/models/delete", json={"model": "tiny/first"}).status_code == 409
+    assert server.owner.post("/console/models/delete", json={"model": "tiny/first"}).status_code == 409
     with claim(cache / "models--tiny--first") as is_free:  # as `tfrank rm` would
         assert not is_free
     for action in ("switch", "update", "delete"):
-        response = server.http.post(f"/console/models/{action}", json={"model": str(cache)})
+        response = server.owner.post(f"/console/models/{action}", json={"model": str(cache)})
         assert "not on this host's disk" in response.json()["error"]["message"]
 
 

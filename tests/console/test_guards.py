@@ -3,16 +3,22 @@ import socket
 
 import httpx
 import pytest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.responses import Response
+from starlette.routing import Mount, Route
 
 from tensorfold.api.console.log_tail import LogTail
+from tensorfold.api.credentials import Credentials
 from tensorfold.api.guards import Guards, own_names
 
 
-def status_for(headers, method="POST", path="/status", key=None, proxies=("llm.example.org",)):
+def status_for(headers, method="POST", path="/tokenize", key=None, proxies=("llm.example.org",)):
     async def ask():
-        guards = Guards(Response(), key, {"/"}, {"box.example.net"}, proxies)
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(guards)) as client:
+        guards = Middleware(Guards, Credentials(key, "crown", "a file"), {"/"}, {"box.example.net"}, proxies)
+        routes = [*(Route(path, Response()) for path in ("/", "/tokenize", "/new/{name}")), Mount("/more", Response())]
+        app = Starlette(routes=routes, middleware=[guards])
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return (await client.request(method, f"http://127.0.0.1:8080{path}", headers=headers)).status_code
 
     return asyncio.run(ask())
@@ -80,8 +86,19 @@ def test_the_key_comes_in_either_header():
     assert status_for({}, "GET", "/", key="sésame") == 200
 
 
+@pytest.mark.parametrize(
+    ("method", "path"), [("POST", "/new/route"), ("PUT", "/more/routes"), ("DELETE", "/tokenize"), ("POST", "/")]
+)
+@pytest.mark.parametrize("key", [None, "sesame"])
+def test_a_route_that_does_more_than_read_is_the_owners_unless_it_is_listed(method, path, key):
+    client, owner = {"Authorization": "Bearer sesame"}, {"Authorization": "Bearer crown"}
+    assert status_for(client, method, path, key) == 403
+    assert status_for(owner, method, path, key) == status_for(client, "GET", path, key) == 200
+
+
 def test_the_log_hides_the_key_even_where_a_long_line_is_cut():
-    tail = LogTail("open-sesame")
+    tail = LogTail()
+    tail.hide({"API key": "open-sesame"})
     tail.add("KEY=open-sesame \udcff")
     tail.add("x" * 3995 + "open-sesame")
     assert [line.text.lstrip("x") for line in tail.after(0)] == ["KEY=[API key] \\udcff", "[API "]

@@ -46,7 +46,7 @@ class Server(contextlib.AbstractContextManager):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [tfrank, "launch", "--port", port, *flags, *(["--api-key", api_key] if api_key else [])]
         self.process = subprocess.Popen([str(word) for word in command], stdout=self._log, stderr=self._log, **popen)
-        self._api_key = api_key
+        self.api_key, self.owner_token = api_key, popen.get("env", os.environ).get("TFRANK_OWNER_TOKEN")
 
     @property
     def log(self):
@@ -59,11 +59,18 @@ class Server(contextlib.AbstractContextManager):
         wait_for(lambda: "Ready in" in self.log or self.process.poll() is not None, timeout_s=280)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"http://\S+", self.log.partition("Ready in")[2])[0]
-        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key or "none", max_retries=0)
+        self.api_key = self.api_key or self._printed("API key: ")
+        self.owner_token = self.owner_token or self._printed("#owner=")
+        self.http, self.owner = (
+            httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=120)
+            for key in (self.api_key, self.owner_token)
+        )
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
         self.note_ranks()
         return self
+
+    def _printed(self, label):
+        return (match := re.search(rf"{label}(\S+)", self.log)) and match[1]
 
     def note_ranks(self):
         self.ranks = [psutil.Process(rank["pid"]) for rank in self.status()["ranks"]]

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections import deque
+from collections.abc import Mapping
 
 import msgspec
 
@@ -18,18 +19,23 @@ class LogLine(msgspec.Struct, frozen=True):
 
 
 class LogTail(logging.Handler):
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._api_key = api_key
+        self._secrets: list[tuple[str, str]] = []
         self._lines: deque[LogLine] = deque(maxlen=KEPT_LINES)
         self._numbers = itertools.count(1)
+
+    def hide(self, secrets_by_name: Mapping[str, str | None]) -> None:
+        """From now on, lines show the name in place of the secret."""
+        secrets = [(secret, name) for name, secret in secrets_by_name.items() if secret]
+        self._secrets = sorted(secrets, key=lambda pair: -len(pair[0]))  # one may contain another
 
     def emit(self, record: logging.LogRecord) -> None:
         self.add(self.format(record), is_warning=record.levelno >= logging.WARNING)
 
     def add(self, text: str, *, is_warning: bool = False) -> None:
-        if self._api_key:
-            text = text.replace(self._api_key, "[API key]")
+        for secret, name in self._secrets:
+            text = text.replace(secret, f"[{name}]")
         text = text[:MAX_LINE_CHARACTERS].encode(errors="backslashreplace").decode()  # paths may hold any bytes
         self._lines.append(LogLine(next(self._numbers), time.time(), is_warning, text))
 

@@ -49,6 +49,10 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
         cursor = f"{run_id}-{lines[-1].number if lines else after}"
         return JsonResponse(status_of(switchboard) | {"log": lines, "cursor": cursor, "limits": _LIMITS})
 
+    async def owner(request: Request) -> Response:
+        """The guards do the work: the page learns whether it has the token before it promises an action."""
+        return JsonResponse({})
+
     async def cancel(request: Request) -> Response:
         wanted = checked(parse_object(await read_body(request)), _Cancel)
         # A 400, which clients don't retry.
@@ -80,6 +84,7 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
 
     return [
         Route("/console/state", state),
+        Route("/console/owner", owner, methods=["POST"]),
         Route("/console/cancel", cancel, methods=["POST"]),
         Route("/console/pdf-text", pdf_text, methods=["POST"]),
         Route("/console/models", models),

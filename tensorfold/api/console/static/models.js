@@ -1,6 +1,6 @@
 // The Models screen.
 
-import { get, post } from "./api.js";
+import { get, post, requireOwner } from "./api.js";
 import { byId, h, render } from "./dom.js";
 import { plural, size } from "./format.js";
 import { live, onLive } from "./live.js";
@@ -56,6 +56,7 @@ async function update({ id }) {
 }
 
 async function checkAll() {
+  await requireOwner();
   const fromHub = models.filter((model) => model.revision !== null);
   for (const { id } of fromHub) checks.set(id, { checking: true });
   draw();
@@ -67,7 +68,9 @@ async function checkAll() {
   }
 }
 
-function remove({ id, size_bytes }) {
+async function remove({ id, size_bytes }) {
+  await requireOwner();
+  if (doomed.has(id)) return;
   const commit = async () => {
     await act(() => post("console/models/delete", { model: id }, { keepalive: true }));
     forget();
@@ -105,7 +108,7 @@ function row(model) {
       check?.newer && button("button", "Update", () => act(() => update(model))),
       (!model.serving || model.serving_older) && !model.problem &&
         button("button.primary", model.serving ? "Reload" : "Switch", () => act(() => switchTo(model)), !isReady),
-      model.revision !== null && !model.serving && button("button.danger", "Delete", () => remove(model), model.in_use)));
+      model.revision !== null && !model.serving && button("button.danger", "Delete", () => act(() => remove(model)), model.in_use)));
 }
 
 function draw() {
@@ -115,7 +118,7 @@ function draw() {
   render(screen,
     h("header.heading", null,
       h("div", null, h("h1", null, "Models"), h("p.note", null, models && `${plural(shown.length, "model")} on disk · ${total}`)),
-      h("button", { onclick: checkAll, disabled: !canCheck }, "Check for updates")),
+      h("button", { onclick: () => act(checkAll), disabled: !canCheck }, "Check for updates")),
     problem && h("p.notice", { role: "alert" }, problem),
     live.status && [switchFailure(live.status), warmUp(live.status)],
     shown.length > 0 && h("ul.card", null, shown.map(row)),
