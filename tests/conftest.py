@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 # So that no worker is left with one at the end.
@@ -9,12 +7,6 @@ LONGEST_FIRST = "hosts", "ray", "roce", "install", "browser", "arm", "cuda"
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--thorough", action="store_true", help="also run the slow variants that CI has no time for")
-
-
-def pytest_configure(config):
-    """Triton decides whether to interpret when it is first imported, which other libraries may do at any time."""
-    if "triton" in config.option.markexpr.partition("not")[0]:
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,6 +37,17 @@ def private_digest_notes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.support.checkpoints import save_model  # after pytest_configure
+    from tests.support.checkpoints import save_model
 
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    """Processes started meanwhile run `--device cuda` as sm_121 PTX on the CPU."""
+    from tests.support.ptx import child_environment
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in child_environment().items():
+            patch.setenv(name, value)
+        yield

@@ -7,7 +7,7 @@ import torch
 from tensorfold.backends.sampling import Sampling
 from tensorfold.ranks.step import Opening, Part
 from tests.support.alone import PAGES, first_part, runner_for
-from tests.support.backend import GPU_TARGETS, TORCH_DTYPES, Cuda
+from tests.support.backend import EMULATED, GPU_TARGETS, TORCH_DTYPES
 from tests.support.checkpoints import reference_logprobs, save_model
 from tests.support.draft_heads import ONE_LAYER, DraftHead
 from tests.support.ranks import on_each
@@ -31,7 +31,7 @@ SMALLER = {  # for the interpreter
 ALSO_SHARDED = {"qwen3_5_moe": {}, "glm5_next": {"quantize": "int4", "fp8_cache": True}}
 
 
-@pytest.fixture(params=[pytest.param(Cuda("F16", True), id="interpreted", marks=pytest.mark.triton), GPU_TARGETS[0]])
+@pytest.fixture(params=[EMULATED, GPU_TARGETS[0]])
 def target(request, monkeypatch):
     request.param.set_up(monkeypatch)
     yield request.param

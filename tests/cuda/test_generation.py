@@ -47,14 +47,14 @@ class Setup:
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param("interpreter", marks=pytest.mark.triton), pytest.param("GPU", marks=pytest.mark.gpu)],
+    params=[pytest.param("emulator", marks=pytest.mark.ptx), pytest.param("GPU", marks=pytest.mark.gpu)],
 )
 def setup(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "GPU":
         return Setup(save_model(folder, spread=0.04, max_window_layers=1, **QWEN3, **WIDE), on_gpu=True)
-    request.getfixturevalue("interpreter")
-    return Setup(save_model(folder, torch.float16, num_hidden_layers=1, max_window_layers=0, **QWEN3), on_gpu=False)
+    request.getfixturevalue("emulator")
+    return Setup(save_model(folder, num_hidden_layers=1, max_window_layers=0, **QWEN3), on_gpu=False)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,6 @@ def baseline(setup):
 def brief_warm_up(setup, monkeypatch):
     """The whole one takes the interpreter longer than the tests do, so only the baseline has it."""
     if not setup.on_gpu:
-        monkeypatch.setattr("tensorfold.engine.forming.compile_kernels", lambda *arguments: None)
         monkeypatch.setattr("tensorfold.engine.forming.DEFAULT_CHUNK_ROWS", {"cuda": (4, 24)})
         monkeypatch.setattr("tensorfold.engine.warm_up.DECODE_ROWS", (1, 2))
         monkeypatch.setattr("tensorfold.engine.warm_up.FIRST_PROMPT_ROWS", 4)

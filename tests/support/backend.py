@@ -1,10 +1,8 @@
 """Runs single operations of any backend on arrays, in poisoned buffers between guard bytes."""
 
 import copy
-import importlib
 import itertools
 import math
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +18,6 @@ from tensorfold.backends.stored import BITS, Block, Packing
 from tests.support.ranks import exchanges
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-INTERPRETED = os.environ.get("INTERPRETED_DTYPES", "F16").split()  # F32 works too, and takes as long again
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type
 
@@ -52,7 +49,7 @@ class Target:
 
     @property
     def is_slow(self):
-        return getattr(self, "interpreted", False)
+        return getattr(self, "emulated", False)
 
     @property
     def rounding(self):
@@ -104,15 +101,17 @@ class Cuda(Target):
     product_error = 3e-6  # for each input: tensor cores truncate their sums
     exp_error, trig_error = 2e-5, 5e-7  # exp goes by way of a float32 product and exp2
 
-    def __init__(self, dtype, interpreted):
-        self.dtype, self.weight_dtypes, self.interpreted = dtype, (dtype,), interpreted
+    def __init__(self, dtype, emulated):
+        self.dtype, self.weight_dtypes, self.emulated = dtype, (dtype,), emulated
         self.kv_dtype = "BF16" if dtype == "BF16" else "F16"
         self.attention_error = 4 * torch.finfo(TORCH_DTYPES[self.kv_dtype]).eps  # its weights are rounded like keys
 
     def set_up(self, monkeypatch):
         super().set_up(monkeypatch)
-        if self.interpreted:
-            importlib.import_module("tests.support.interpreter.sitecustomize")
+        if self.emulated:
+            from tests.support.ptx import driver
+
+            driver.install()
         from tensorfold.backends.cuda.gpu import Gpu
         from tensorfold.backends.cuda.memory import GpuMemory
 
@@ -120,7 +119,7 @@ class Cuda(Target):
             return self.poisoned(math.prod(shape) * dtype.itemsize, self.gpu.place).view(dtype).view(shape)
 
         self.gpu = Gpu.claim(0)
-        assert self.gpu.is_real != self.interpreted
+        assert self.gpu.is_real != self.emulated
         monkeypatch.setattr(GpuMemory, "empty", empty)
 
     def ranks(self, count, threads=1):
@@ -131,8 +130,13 @@ class Cuda(Target):
 
 CPU_TARGETS = [pytest.param(Cpu(path), id=path) for path in _kernels.supported_paths()]
 GPU_TARGETS = [pytest.param(Cuda(dtype, False), id=f"GPU {dtype}", marks=pytest.mark.gpu) for dtype in TORCH_DTYPES]
+EMULATED = pytest.param(Cuda("BF16", True), id="emulated BF16", marks=pytest.mark.ptx)
 CUDA_TARGETS = [
-    *(pytest.param(Cuda(dtype, True), id=f"interpreted {dtype}", marks=pytest.mark.triton) for dtype in INTERPRETED),
+    EMULATED,
+    *(
+        pytest.param(Cuda(dtype, True), id=f"emulated {dtype}", marks=[pytest.mark.ptx, pytest.mark.thorough])
+        for dtype in ("F16", "F32")
+    ),
     *GPU_TARGETS,
 ]
 
