@@ -199,7 +199,7 @@ class Leader:
         group.survey(self.settings.device, self.settings.threads, self._announce)
         transport = group.choose_transport(self.settings.transport)
         if len(slots) > 1:
-            log.info("Activations cross by %s, %s", *transport)
+            log.info("Activations cross by %s, %s", transport.name, transport.reason)
         return group
 
     def _form(self, group: RankGroup, served: Served, roster: Roster) -> Formation:
