@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 from tensorfold.models.in_use import claim
 from tests.console.conftest import KEY, OWNER_TOKEN
-from tests.console.pdfs import pdf_of
+from tests.console.pdfs import SCAN, pdf_of
 from tests.support.checkpoints import save_model
 from tests.support.hub import serving
 from tests.support.server import is_gone, wait_for
@@ -221,14 +221,19 @@ def test_a_chat_with_attachments_is_answered_titled_and_kept(page, server):
     expect(page.locator("#composer")).to_contain_text("PDFs up to 16 MiB and 300 pages")
     contents = {
         "notes.txt": "Größe".encode("utf-16"),
-        "paper.pdf": pdf_of("Findings"),
+        "paper.pdf": pdf_of("Findings", SCAN),
         "photo.png": b"\x89PNG\0",
         "long.txt": b"a" * 500_001,
         "torn.pdf": b"%PDF-1.7",
     }
     files = [{"name": name, "mimeType": "text/plain", "buffer": content} for name, content in contents.items()]
     page.locator("#files").set_input_files(files)
-    reasons = ["neither a PDF nor Unicode text", "more than 500,000 characters", "is no PDF"]
+    reasons = [
+        "neither a PDF nor Unicode text",
+        "more than 500,000 characters",
+        "is no PDF",
+        "paper.pdf: Page 2 is a scan",
+    ]
     expect(page.locator("#composer-problem p")).to_contain_text(reasons)
 
     with (

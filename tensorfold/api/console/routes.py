@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensorfold.api.console import pdf_worker
 from tensorfold.api.console.log_tail import LogTail
-from tensorfold.api.console.pdf import PdfReader
+from tensorfold.api.console.pdf import LIMITS, PdfReader
 from tensorfold.api.inference import Endpoint
 from tensorfold.api.wire import JsonResponse, parse_object, read_body
 from tensorfold.engine.checking import checked
@@ -21,12 +20,6 @@ from tensorfold.engine.shelf import Shelf
 from tensorfold.engine.status import status_of
 from tensorfold.engine.switchboard import BusyError, Switchboard, WouldCutOffError
 from tensorfold.errors import RequestError, TensorFoldError
-
-_LIMITS = {
-    "pdf_bytes": pdf_worker.MAX_PDF_BYTES,
-    "pdf_pages": pdf_worker.MAX_PAGES,
-    "characters": pdf_worker.MAX_CHARACTERS,
-}
 
 
 class _Cancel(msgspec.Struct):
@@ -47,7 +40,7 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
         after = int(number) if run == run_id and number.isdecimal() and len(number) < 20 else 0
         lines = log_tail.after(after)
         cursor = f"{run_id}-{lines[-1].number if lines else after}"
-        return JsonResponse(status_of(switchboard) | {"log": lines, "cursor": cursor, "limits": _LIMITS})
+        return JsonResponse(status_of(switchboard) | {"log": lines, "cursor": cursor, "limits": LIMITS})
 
     async def owner(request: Request) -> Response:
         """The guards do the work: the page learns whether it has the token before it promises an action."""
@@ -60,7 +53,7 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
         return JsonResponse({"cancelled": switchboard.leader.inbox.abort(wanted.id, error)})
 
     async def pdf_text(request: Request) -> Response:
-        return JsonResponse({"text": await pdf_reader.text_of(request)})
+        return JsonResponse(await pdf_reader.read(request))
 
     async def models(request: Request) -> Response:
         return JsonResponse({"models": await asyncio.to_thread(shelf.rows)})

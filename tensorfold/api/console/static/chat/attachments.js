@@ -10,11 +10,12 @@ export const describeLimits = (limits) =>
   `Up to ${MAX_FILES} text or PDF files of ${count(limits.characters)} characters each. ` +
   `PDFs up to ${size(limits.pdf_bytes)} and ${limits.pdf_pages} pages.`;
 
-export async function textOf(file, limits) {
+/** Resolves to its `text`, and a `warning` if part of it can't be read. */
+export async function read(file, limits) {
   const head = new Uint8Array(await file.slice(0, 5).arrayBuffer());
   if (/\.pdf$/i.test(file.name) || String.fromCharCode(...head) === "%PDF-") {
     if (file.size > limits.pdf_bytes) throw new Error(`The PDF is larger than ${size(limits.pdf_bytes)}.`);
-    return (await get("console/pdf-text", { method: "POST", body: file })).text;
+    return get("console/pdf-text", { method: "POST", body: file });
   }
   const tooLong = new Error(`It has more than ${count(limits.characters)} characters.`);
   if (file.size > MOST_BYTES_A_CHARACTER * limits.characters) throw tooLong;
@@ -22,7 +23,7 @@ export async function textOf(file, limits) {
   if (text === null || text.includes("\0")) throw new Error("It is neither a PDF nor Unicode text.");
   if (text.length > limits.characters) throw tooLong;
   if (!text.trim()) throw new Error("It is empty.");
-  return text;
+  return { text };
 }
 
 function decoded(bytes, [first, second]) {

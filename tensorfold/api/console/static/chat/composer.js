@@ -3,7 +3,7 @@
 import { byId, h, render } from "../dom.js";
 import { live } from "../live.js";
 import { iconButton } from "../widgets.js";
-import { describeLimits, MAX_FILES, textOf } from "./attachments.js";
+import { describeLimits, MAX_FILES, read } from "./attachments.js";
 import { chip } from "./thread.js";
 
 const [form, input, picker] = [byId("composer"), byId("draft"), byId("files")];
@@ -42,7 +42,8 @@ const canSend = () =>
   !stopReply && Boolean(input.value.trim() || attachments.length) && attachments.every(({ text }) => text !== undefined);
 
 function draw() {
-  render(byId("composer-problem"), problems.map((problem) => h("p.notice", null, problem)));
+  const warnings = attachments.filter(({ warning }) => warning).map(({ name, warning }) => `${name}: ${warning}`);
+  render(byId("composer-problem"), [...problems, ...warnings].map((problem) => h("p.notice", null, problem)));
   render(byId("attachments"), attachments.map((attachment) =>
     chip(attachment, iconButton("close", `Remove ${attachment.name}`, () => detach(attachment)))));
   drawActions();
@@ -74,7 +75,7 @@ async function attach(files) {
   for (const [file, attachment] of reading) {
     try {
       if (!live.status) throw new Error("The server can't be reached.");
-      attachment.text = await textOf(file, live.status.limits);
+      Object.assign(attachment, await read(file, live.status.limits));
       draw();
     } catch (error) {
       problems.push(`${file.name} is not attached. ${error.message}`);
