@@ -21,7 +21,7 @@ from tensorfold.cli import flags, keys
 from tensorfold.cli.flags import option
 from tensorfold.cli.output import Output
 from tensorfold.cli.reporting import EXIT_FAILED, plain_errors
-from tensorfold.cli.signals import StopSignals
+from tensorfold.cli.signals import stop_signals
 from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, DEFAULT_PROMPT_SHARE, Settings
 from tensorfold.errors import SettingsError, StartError
 
@@ -107,7 +107,7 @@ def _hide_torch() -> None:
 def _serve(
     settings: Settings, host: str, port: int, given_keys: keys.GivenKeys, allowed_hosts: list[str], drain_s: int
 ) -> NoReturn:
-    signals = StopSignals()
+    signals = stop_signals()
     started_s, output, log_tail = time.monotonic(), Output(), LogTail()
     logging.basicConfig(handlers=[output, log_tail], format="%(message)s")
     log.setLevel(logging.INFO)

@@ -4,6 +4,7 @@ A handler that raised could do so anywhere, even in the code that handles the la
 exception would be lost. Nor does a handler wake the main thread if the kernel picks another. The wakeup pipe does.
 """
 
+import functools
 import os
 import signal
 import threading
@@ -15,7 +16,7 @@ _NO_SIGNAL = b"\0"
 
 
 class StopSignals:
-    """Takes them over for the rest of the process. Only the main thread may use it."""
+    """Only the main thread may use it."""
 
     def __init__(self) -> None:
         self._arrivals, self._wake_fd = os.pipe()
@@ -44,3 +45,9 @@ class StopSignals:
                 outcome.result()
                 return None
         return signal.Signals(number)
+
+
+@functools.cache
+def stop_signals() -> StopSignals:
+    """The first call takes them over, for the rest of the process."""
+    return StopSignals()
