@@ -108,6 +108,10 @@ def test_a_request_that_crashes_ranks_is_found_and_refused_and_the_innocent_comp
         retry = complete(server, prompts[1], seed=2, stream=True)
         assert (retry.status_code, retry.json()["error"]["code"]) == (400, "request_fails_ranks")
 
+        # However many failures such requests cause, the server doesn't give up.
+        assert complete(server, [6, POISON_TOKEN]).json()["error"]["code"] == "request_fails_ranks"
+        assert complete(server, prompts[0]).json()["choices"] == expected[0]
+
 
 @pytest.fixture
 def fake_ssh(tmp_path):

@@ -25,6 +25,10 @@ class Delta:
 Event = Delta | TensorFoldError  # an error ends the whole generation
 
 
+def to_nobody(event: Event) -> None:
+    pass
+
+
 @dataclass(eq=False)
 class Choice:
     index: int
@@ -65,10 +69,10 @@ class Generation:
     """The round loop writes this. Others read a choice once its last Delta has reached them."""
 
     choices: list[Choice]
-    seed: int
+    seed: int | list[int]  # as a request would give it: for all its prompts, or for each
     choices_per_prompt: int
     arrived_s: float
-    deliver: Callable[[Event], None] = lambda event: None  # called by the round loop, so it must not block
+    deliver: Callable[[Event], None] = to_nobody  # called by the round loop, so it must not block
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     first_token_s: float | None = None
     last_token_s: float | None = None

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 
-from tensorfold.engine.generation import Generation
+from tensorfold.engine.generation import Event, Generation, to_nobody
 from tensorfold.engine.history import History, RequestRow, Totals
 from tensorfold.engine.quarantine import Quarantine
 from tensorfold.errors import QueueFullError, TensorFoldError, UnavailableError
@@ -37,26 +37,28 @@ class Inbox:
 
     def cancel(self, generation: Generation) -> None:
         with self._lock:
-            if self.retire(generation, "abandoned"):
+            if self.retire(generation, None, "abandoned"):
                 self._post(generation, wanted=False)
 
     def abort(self, generation_id: str, error: TensorFoldError) -> bool:
         """Cancels a request whose client still waits, and tells it why. Returns whether it was in flight."""
         with self._lock:
             generation = next((each for each in self.in_flight() if each.id == generation_id), None)
-            if generation is None or not self.retire(generation, "cancelled"):
+            if generation is None or not self.retire(generation, error, "cancelled"):
                 return False
             self._post(generation, wanted=False)
-        generation.deliver(error)
-        return True
+            return True
 
-    def retire(self, generation: Generation, ending: str | None = None) -> bool:
-        """Stops counting a generation. Returns whether it was in flight."""
+    def retire(self, generation: Generation, last_event: Event | None, ending: str | None = None) -> bool:
+        """Stops counting a generation, and lets go of its client. Returns whether it was in flight."""
         with self._lock:
             if self._in_flight.pop(generation, False) is not None:
                 return False
             failed = any(choice.finish_reason == "error" for choice in generation.choices)
             self._history.note_end(generation, ending or ("failed" if failed else "finished"))
+            deliver, generation.deliver = generation.deliver, to_nobody  # the client holds the generation in turn
+            if last_event is not None:
+                deliver(last_event)
             return True
 
     def in_flight(self) -> list[Generation]:
@@ -85,11 +87,10 @@ class Inbox:
             if only_if_idle and self._in_flight:
                 return False
             self.closed_because = self.closed_because or reason
-            cut_off = [generation for generation in self.in_flight() if self.retire(generation, "cut off")]
+            for generation in self.in_flight():
+                self.retire(generation, UnavailableError(self.closed_because), "cut off")
             self.wake()
-        for generation in cut_off:
-            generation.deliver(UnavailableError(self.closed_because))
-        return True
+            return True
 
     def _post(self, generation: Generation, *, wanted: bool) -> None:
         self.wake()

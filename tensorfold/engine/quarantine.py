@@ -1,4 +1,4 @@
-"""Remembers requests that made a rank fail while they ran alone."""
+"""Remembers requests that made a step fail while they ran alone."""
 
 import hashlib
 import time
@@ -34,7 +34,7 @@ def _key(choice: Choice) -> bytes:
 
 def _refusal() -> RequestError:
     return RequestError(
-        "This request made a rank fail, also when it ran alone, so it is refused for an hour. "
+        "This request made a step fail, also when it ran alone, so it is refused for an hour. "
         "That is a bug in TensorFold. The server's log has the details.",
         code="request_fails_ranks",
     )

@@ -59,6 +59,8 @@ class Roster:
         slot, cause = (error.slot, error.cause) if isinstance(error, RankLost) else (-1, None)
         if cause is Cause.HOST:  # which is news of the last failure, and not another
             return self._drop(slot)
+        if cause is Cause.REQUEST:  # which is refused if it does so again
+            return None
         if self._on_trial:  # the others were serving without them
             return self._drop(*self._on_trial)
         if cause is Cause.SILENCE and self._ready_since_s is None:

@@ -26,7 +26,7 @@ class Rounds:
         self._formation, self._inbox, self._metrics = formation, inbox, metrics
         self._owners: dict[Job, tuple[Generation, Choice]] = {}
         self._cut_short: set[Job] = set()  # by a window that shrank
-        self._undelivered: list[tuple[Generation, Event]] = []
+        self._undelivered: list[tuple[Generation, Event, bool]] = []  # and whether it is the last
         self._unfinished_steps: deque[list[Part]] = deque()
 
     def move_to(self, formation: Formation) -> None:
@@ -54,9 +54,17 @@ class Rounds:
                     group.idle(self._inbox.wake_fd)
             scheduler.wind_down()
         except RankLost as lost:
-            if lost.cause is Cause.ITSELF:
-                self._strike_unfinished_steps()
+            lanes = {part.lane for parts in self._unfinished_steps for part in parts}
+            if lost.cause is Cause.ITSELF and self._strike([job for job in self._owners if job.lane in lanes]):
+                lost.cause = Cause.REQUEST
             raise
+        except (TensorFoldError, OSError):
+            raise
+        except Exception as error:  # the lanes can't be trusted now, and new ranks come with new lanes
+            log.exception("A round hit a bug")
+            if not self._strike([job for job in self._owners if job.lane is not None] or list(self._owners)):
+                raise
+            raise RankLost(f"a round hit a bug ({error!r})", -1, Cause.REQUEST) from None
         finally:
             self._deliver()
 
@@ -80,13 +88,14 @@ class Rounds:
         self._deliver()
         return self._formation.group.run_disk_work(work)
 
-    def _strike_unfinished_steps(self) -> None:
-        lanes = {part.lane for parts in self._unfinished_steps for part in parts}
-        for job in [job for job in self._owners if job.lane in lanes]:
+    def _strike(self, jobs: list[Job]) -> bool:
+        """Lays a failure on the jobs that may have caused it. Returns whether there are any."""
+        for job in jobs:
             job.strikes += 1
-            if job.strikes > STRIKES_OF_A_SUSPECT:  # so it was alone
+            if job.strikes > STRIKES_OF_A_SUSPECT and job in self._owners:  # so it was alone
                 generation, choice = self._owners[job]
                 self._fail(generation, self._inbox.quarantine.add(choice))
+        return bool(jobs)
 
     def _read_news(self) -> None:
         for generation, wanted in self._inbox.take_news():
@@ -130,7 +139,7 @@ class Rounds:
         except Exception:  # the parsers read whatever a model writes, and one reply must not end the others
             log.exception("A reply could not be parsed")
             return self._fail(generation, TensorFoldError(BUG_MESSAGE))
-        self._undelivered.append((generation, delta))
+        self._undelivered.append((generation, delta, generation.finished))
         if delta.finish_reason is not None:
             self._drop_choice(choice)
 
@@ -138,7 +147,7 @@ class Rounds:
         for choice in generation.choices:
             choice.finish_reason = choice.finish_reason or "error"
         self._drop(generation)
-        self._undelivered.append((generation, error))
+        self._undelivered.append((generation, error, True))
 
     def _time_tokens(self, generation: Generation, choice: Choice) -> None:
         now_s = time.monotonic()
@@ -150,10 +159,11 @@ class Rounds:
         generation.first_token_s = generation.first_token_s or now_s
 
     def _deliver(self) -> None:
-        for generation, event in self._undelivered:
-            if isinstance(event, TensorFoldError) or (event.finish_reason and generation.finished):
-                self._inbox.retire(generation)
-            generation.deliver(event)
+        for generation, event, is_last in self._undelivered:
+            if is_last:
+                self._inbox.retire(generation, event)
+            else:
+                generation.deliver(event)
         self._undelivered.clear()
 
     def _drop(self, generation: Generation) -> None:
@@ -164,4 +174,6 @@ class Rounds:
         if self._owners.pop(choice.job, None):
             self._cut_short.discard(choice.job)
             self._formation.lanes.remove(choice.job)
+            if choice.job.guide is not None:
+                choice.job.guide.close()
             self._metrics.count_ended(choice)

@@ -17,10 +17,13 @@ class Guide(Protocol):
     failure: TensorFoldError | None  # why its masks allow no token
 
     def binds(self, tokens: Sequence[int], draws: int) -> bool:
-        """False if so many further draws are sure to be free."""
+        """False if so many further draws are sure to be free. It may become sure at any moment."""
 
     def masks(self, tokens: Sequence[int], drafts: Sequence[int], wait_s: float) -> list[Mask] | None:
         """For the next draw and the one after each draft. None if that takes longer; the work then goes on."""
+
+    def close(self) -> None:
+        """Its reply has ended."""
 
 
 class Guided(Protocol):
@@ -34,11 +37,12 @@ JobT = TypeVar("JobT", bound=Guided)
 def collect_masks(
     drafts: Mapping[JobT, Sequence[int]], step_s: float, clock_s: Callable[[], float]
 ) -> dict[JobT, list[Mask] | None]:
-    """For those of the jobs that are bound. None stands for masks that are late."""
+    """For each job: a mask for each of its draws, none if they are free, or None if they are late."""
     guides = {job: job.guide for job in drafts if job.guide and job.guide.binds(job.tokens, 1 + len(drafts[job]))}
+    masks: dict[JobT, list[Mask] | None] = {job: [] for job in drafts}
     if not guides:
-        return {}
-    masks = {job: guide.masks(job.tokens, drafts[job], 0) for job, guide in guides.items()}  # all start at once
+        return masks
+    masks |= {job: guide.masks(job.tokens, drafts[job], 0) for job, guide in guides.items()}  # all start at once
     deadline_s = clock_s() + (ALONE_PATIENCE_S if len(drafts) == 1 else max(LEAST_PATIENCE_S, PATIENCE_SHARE * step_s))
     for job in [job for job in masks if masks[job] is None]:
         masks[job] = guides[job].masks(job.tokens, drafts[job], max(0, deadline_s - clock_s()))

@@ -86,8 +86,8 @@ class Scheduler:
                 drafts.pop(job, None)
             else:
                 masks[job] = draft_masks
-        parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else [], masks.get(job)) for job in streams}
-        parts |= {job: self._part(job, rows, [], masks.get(job)) for job, rows in prompt_rows.items()}
+        parts = {job: self._part(job, 1, drafts[job][1] if job in drafts else [], masks[job]) for job in streams}
+        parts |= {job: self._part(job, rows, [], masks[job]) for job, rows in prompt_rows.items()}
         if parts:
             self._stepper.start(TARGET, list(parts.values()), self._pace.prompt if prompt_rows else self._pace.decode)
         return _Round(parts, prompt_rows, {job: source for job, (source, _) in drafts.items()})

@@ -13,6 +13,7 @@ _OWN_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, sig
 
 class Cause(enum.Enum):
     ITSELF = enum.auto()
+    REQUEST = enum.auto()  # by itself too, but in a step whose requests answer for it
     KILLED = enum.auto()  # from outside
     SILENCE = enum.auto()  # a lost link, or a hang
     HOST = enum.auto()  # which could not start it

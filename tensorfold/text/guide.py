@@ -80,6 +80,9 @@ class ReplyGuide:
             log.exception("A reply's masks could not be worked out")
             return [self._dead_end(TensorFoldError(BUG_MESSAGE))] * (1 + len(drafts))
 
+    def close(self) -> None:
+        self._worker.shutdown(wait=False, cancel_futures=True)
+
     def _compute(self, news: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
         if self._matcher is None and self._grammar is not None:
             self._matcher = self._grammar.deep_copy()

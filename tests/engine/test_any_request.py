@@ -1,0 +1,119 @@
+"""Whatever a request asks for, no rank fails, the server goes on, and drafts change nothing."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tensorfold import Engine, RequestError
+from tensorfold.engine.options import Options
+from tensorfold.lanes.scheduler import Scheduler
+from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, THINKING_TEMPLATE, WEATHER, WEATHER_SCHEMA
+from tests.support.checkpoints import save_model
+from tests.support.draft_heads import DraftHead
+from tests.support.exactness import always_draft, bits
+
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER_SCHEMA}}
+VALUES = {
+    "temperature": [0, 0.01, 0.7, 2],
+    "top_k": [-1, 1, 5, 10**6],
+    "top_p": [0, 0.5, 1],
+    "min_p": [0, 0.2, 1],
+    "presence_penalty": [-2, 0.5],
+    "frequency_penalty": [-2, 2],
+    "repetition_penalty": [0.01, 1.3, 100],
+    "logit_bias": [{70: 100}, {70: 4, 71: 4}, {0: -100}, {0: 3}],
+    "ignore_eos": [True, False],
+    "cache_prompt": [True, False],
+    "cache_salt": ["a", "b"],
+    "priority": ["foreground", "background"],
+    "chat_template_kwargs": [{"enable_thinking": False}, {"unread": 1}],
+    "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}],
+    "stop": ["e", ["ab", "</think>"], []],
+    "n": [1],
+    "enable_thinking": [True, False],
+    "reasoning_effort": ["none", "minimal", "high"],
+    "thinking_budget": [0, 1, 3, 9],
+    "tools": [CHAT_TOOLS, [{"type": "function", "function": WEATHER | {"strict": True}}]],
+    "tool_choice": ["auto", "none", "required", FORCE_WEATHER],
+    "parallel_tool_calls": [True, False],
+    "response_format": [{"type": "text"}, {"type": "json_object"}, SCHEMA],
+    "logprobs": [0, 3],
+    "score_prompt": [True, False],
+}
+SELDOM = "structured_outputs", "response_format", "tool_choice", "stop", "enable_thinking", "reasoning_effort"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    plain = save_model(tmp_path_factory.mktemp("plain"))
+    with_head = save_model(tmp_path_factory.mktemp("head"), family="qwen3_5")  # which has recurrent layers too
+    DraftHead(with_head, "qwen3_5")
+    for folder in (plain, with_head):
+        (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    return {"copies": {"model": plain}, "model": {"model": plain, "drafter": plain}, "head": {"model": with_head}}
+
+
+@pytest.fixture(scope="module", params=["copies", "model", "head"])
+def engine(request, models):
+    with pytest.MonkeyPatch.context() as patch:
+        always_draft(patch, copies=request.param == "copies")
+        with Engine(**models[request.param], threads=1, parallel=4, chunk=64) as engine:
+            yield engine
+
+
+def draw_request(rng):
+    options = {
+        name: rng.choice(values) for name, values in VALUES.items() if rng.random() < (0.2 if name in SELDOM else 0.5)
+    }
+    options |= {"seed": rng.getrandbits(64), "max_tokens": rng.choice([0, 1, 2, 20, 50, 50])}
+    return rng.choice([[QUESTION]] * 4 + ["abab" * 9, [70, 71] * 20]), options
+
+
+def outcome(engine, prompt, options):
+    try:
+        reply = engine.generate(prompt, **options)
+    except RequestError as error:
+        return str(error), 0
+    return (reply, bits(reply)), reply.drafted
+
+
+def test_every_option_is_drawn():
+    assert {*VALUES, "seed", "max_tokens", "draft"} >= set(Options.__struct_fields__)
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.thorough)])
+def test_random_options_fail_no_rank_and_drafted_equals_plain(engine, count, caplog):
+    rng, seen = random.Random(count), Counter()
+    requests = [draw_request(rng) for _ in range(count)]
+    with ThreadPoolExecutor(6) as pool:
+        drafted = list(pool.map(lambda request: outcome(engine, *request), requests))
+    for (prompt, options), (result, drafts) in zip(requests, drafted, strict=True):
+        assert outcome(engine, prompt, options | {"draft": False}) == (result, 0), (prompt, options)
+        seen.update(served=not isinstance(result, str), drafted=drafts > 0)
+    assert "Lost the ranks" not in caplog.text
+    assert seen["served"] > count / 2
+    assert seen["drafted"] > count / 10
+
+
+def test_a_thinking_budget_that_runs_out_under_drafts_changes_nothing(engine, caplog):
+    for seed in range(8):
+        options = {"thinking_budget": 3, "max_tokens": 40, "seed": seed, "logit_bias": {70: 100}, "logprobs": 0}
+        drafted, plain = (engine.generate([QUESTION], **options, draft=draft) for draft in (True, False))
+        assert (bits(drafted), bool(drafted.reasoning), bool(drafted.text)) == (bits(plain), True, True)
+        assert drafted.drafted > 0
+    assert "Lost the ranks" not in caplog.text
+
+
+def test_requests_that_hit_a_bug_in_the_leader_are_refused_and_the_server_goes_on(models, monkeypatch):
+    part = Scheduler._part
+    monkeypatch.setattr(
+        Scheduler, "_part", lambda self, job, *rest: 1 / (77 not in job.tokens) and part(self, job, *rest)
+    )
+    with Engine(**models["copies"], threads=1, max_tokens=5) as engine:
+        expected = engine.generate([5], seed=1)
+        for other in range(3):
+            with pytest.raises(RequestError, match="refused for an hour"):
+                engine.generate([77, other])
+        assert engine.generate([5], seed=1) == expected
