@@ -45,25 +45,28 @@ class Intake:
         n = options.n or 1
         if len(prompts) * n > MAX_CHOICES:
             raise RequestError(f"{len(prompts)} prompts with n = {n} make more than {MAX_CHOICES} choices.", "prompt")
-        seed = secrets.randbits(31) if options.seed is None else options.seed
-        sampling = self._sampling(options, seed, logprobs)
+        seeds, sampling = _seeds(options.seed, len(prompts)), self._sampling(options, logprobs)
+        salt = (options.cache_salt or "").encode(errors="surrogatepass")
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
         max_tokens = self.window if options.max_tokens is None else options.max_tokens
 
         choices: list[Choice] = []
-        for prompt, (tokens, rules) in zip(prompts, self._read(prompts, options, min(1, max_tokens)), strict=True):
-            keys = PageKeys(self.page_rows, tokens)  # hashed here, and not in a round
+        read = self._read(prompts, options, min(1, max_tokens))
+        for prompt, seed, (tokens, rules) in zip(prompts, seeds, read, strict=True):
+            keys = PageKeys(self.page_rows, tokens, salt)  # hashed here, and not in a round
             is_chat = isinstance(prompt, Chat)
             prompt_digest = hashlib.sha256(msgspec.json.encode(tokens)).digest() if rules.calling else b""
             for choice in range(n):
                 job = Job(
                     tokens=list(tokens),
                     max_length=min(self.window, len(tokens) + max_tokens),
-                    sampling=msgspec.structs.replace(sampling, choice=choice, prompt_length=len(tokens)),
+                    sampling=msgspec.structs.replace(
+                        sampling, seed=seed % 2**64, choice=choice, prompt_length=len(tokens)
+                    ),
                     keys=copy.copy(keys),
                     end_tokens=frozenset() if options.ignore_eos and rules.grammar is None else self.end_tokens,
                     scoring=score_prompt and logprobs is not None,
-                    reads_cache=options.cache_prompt is not False,
+                    uses_cache=options.cache_prompt is not False,
                     drafts=options.draft is not False,
                     background=options.priority == "background",
                     guide=rules.guide(len(tokens)),
@@ -73,7 +76,7 @@ class Intake:
                 calls = rules.call_parser(_call_id_prefix(prompt_digest, seed, choice))
                 stream = TextStream(self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls)
                 choices.append(Choice(len(choices), job, stream, tokens))
-        return Generation(choices, seed, n, arrived_s)
+        return Generation(choices, seeds[0] if len(set(seeds)) == 1 else seeds, n, arrived_s)
 
     def chat_tokens(self, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> list[int]:
         """However many there are."""
@@ -114,9 +117,7 @@ class Intake:
         self.require_known(tokens, field)
         return tokens
 
-    def _sampling(self, options: Options, seed: int, logprobs: int | None) -> Sampling:
-        if not -(2**63) <= seed < 2**64:
-            raise RequestError("seed: It must fit in 64 bits.", "seed")
+    def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
         logit_bias = options.logit_bias or {}
         self.require_known(list(logit_bias), "logit_bias")
         top_k = options.top_k or 0
@@ -129,9 +130,20 @@ class Intake:
             frequency_penalty=options.frequency_penalty or 0.0,
             repetition_penalty=options.repetition_penalty or 1.0,
             logit_bias=tuple(logit_bias.items()),
-            seed=seed % 2**64,
             logprobs=logprobs,
         )
+
+
+def _seeds(given: int | list[int] | None, prompts: int) -> list[int]:
+    """One for each prompt. Prompts with the same seed meet the same noise, and so tend to the same words."""
+    if given is None:
+        return secrets.SystemRandom().sample(range(2**31), prompts)
+    seeds = [given] * prompts if isinstance(given, int) else given
+    if len(seeds) != prompts:
+        raise RequestError(f"seed: A list needs one for each prompt, which makes {prompts}.", "seed")
+    if not all(-(2**63) <= seed < 2**64 for seed in seeds):
+        raise RequestError("seed: It must fit in 64 bits.", "seed")
+    return seeds
 
 
 def _call_id_prefix(prompt_digest: bytes, seed: int, choice: int) -> str:

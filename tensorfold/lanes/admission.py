@@ -126,7 +126,7 @@ class Lanes:
         """Notes rows that are final, and offers each page that they complete to the cache."""
         job.keys.catch_up(job.tokens)
         page_rows = self.page_rows
-        for index in range(job.target.computed // page_rows, computed // page_rows):
+        for index in range(job.target.computed // page_rows, computed // page_rows) if job.uses_cache else ():
             self.pool.publish(job.keys[index], job.pages[index])
             self._fillers.pop(job.keys[index], None)
         job.target.computed = computed
@@ -153,7 +153,7 @@ class Lanes:
     def _find_shared_pages(self, job: Job) -> tuple[int, int, int]:
         """How many of its first pages are known, how many it need not compute, and how many of those lanes pay for."""
         known = held = shared = already_held = 0
-        if job.reads_cache and not job.scoring:
+        if job.uses_cache and not job.scoring:
             for key in itertools.islice(job.keys, self.skippable_pages(job)):
                 page = self.pool.cache.find(key)
                 if page is None and key not in self._fillers:
@@ -184,7 +184,7 @@ class Lanes:
         self.follow(job)
 
     def _claim_prompt_pages(self, job: Job) -> None:
-        if self.pool.caching:
+        if self.pool.caching and job.uses_cache:
             for key in job.keys[job.shared_pages :]:
                 self._fillers.setdefault(key, job)
 
@@ -196,7 +196,7 @@ class Lanes:
         for key in job.keys[final_pages:]:
             if self._fillers.get(key) is job:
                 del self._fillers[key]
-        self.pool.give_back(job.pages, job.keys[:final_pages])
+        self.pool.give_back(job.pages, job.keys[:final_pages] if job.uses_cache else [])
         if self.states is not None:
             self.states.vacate(job)
         job.leave_lane()

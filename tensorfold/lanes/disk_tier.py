@@ -28,7 +28,7 @@ class DiskTier:
                 self._ranks.run_disk_work(index.take_work(then_wait=then_wait))
 
     def is_restoring(self, job: Job) -> bool:
-        if self._index is None or job.target.begun or job.scoring or not job.reads_cache:
+        if self._index is None or job.target.begun or job.scoring or not job.uses_cache:
             return False
         if len(job.pages) < job.shared_pages:
             return False  # it follows another lane first

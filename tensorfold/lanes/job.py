@@ -36,7 +36,7 @@ class Job:
     keys: PageKeys  # of the whole pages in `tokens`
     end_tokens: frozenset[int] = frozenset()
     scoring: bool = False  # the prompt's logprobs are still to come, so it can't skip a row
-    reads_cache: bool = True
+    uses_cache: bool = True  # or else it neither takes pages and states nor leaves any
     drafts: bool = True
     background: bool = False
     guide: Guide | None = None

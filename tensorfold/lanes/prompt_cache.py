@@ -13,15 +13,17 @@ class PageKey(NamedTuple):
 
 
 class PageKeys(list[PageKey]):
-    """The keys of a sequence's whole pages."""
+    """The keys of a sequence's whole pages. Sequences share none unless they have the same salt."""
 
-    def __init__(self, page_rows: int, tokens: list[int]) -> None:
+    def __init__(self, page_rows: int, tokens: list[int], salt: bytes = b"") -> None:
         self.page_rows = page_rows
+        # Personalized, so that no salt can pass for a page.
+        self._first_chain = salt and hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
         self.catch_up(tokens)
 
     def catch_up(self, tokens: list[int]) -> None:
         for end in range((len(self) + 1) * self.page_rows, len(tokens) + 1, self.page_rows):
-            chain = hashlib.blake2b(b"".join(self[-1]), digest_size=16).digest() if self else b""
+            chain = hashlib.blake2b(b"".join(self[-1]), digest_size=16).digest() if self else self._first_chain
             self.append(PageKey(chain, array("i", tokens[end - self.page_rows : end]).tobytes()))
 
 

@@ -50,7 +50,7 @@ class StatePool:
         if job.shared_pages:
             self.find(job.keys[job.shared_pages - 1])  # so that it isn't the one evicted
         job.state_slot = self._take()
-        if self._caching:
+        if self._caching and job.uses_cache:
             header = max(0, job.sampling.prompt_length - HEADER_ROWS) // self._page_rows * self._page_rows
             job.keeps = dict.fromkeys([*range(self._grid_rows, len(job.tokens), self._grid_rows), header], False)
             job.keeps[header] = job.forks_after_prompt
@@ -96,7 +96,7 @@ class StatePool:
         return job.keys[position // self._page_rows - 1]
 
     def _keep(self, job: Job, position: int, slot: int) -> None:
-        if not self._caching or self.find(key := self._key(job, position)) is not None:
+        if not (self._caching and job.uses_cache) or self.find(key := self._key(job, position)) is not None:
             self._free.append(slot)
             return
         self._kept[key] = _Kept(slot, position, job.keeps.get(position, False))

@@ -57,6 +57,8 @@ class Verifier:
         concurrent = self._all_at_once(_Way())
         yield _compare("concurrent = solo", concurrent, expected, overlaps=_overlaps(concurrent))
 
+        for case in CASES:  # nothing has been stored so far
+            self._ask(case, _Way(cache_prompt=True))
         cached = {case: self._ask(case, _Way(cache_prompt=True)) for case in CASES}
         yield _compare("resumed = fresh", cached, expected, cached_tokens=_cached_tokens(cached))
 

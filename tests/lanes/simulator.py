@@ -50,24 +50,29 @@ def next_token(content, token, seed, mask=b""):
 
 @dataclass
 class FakeGuide:
-    """Binds from some length on, and is often late."""
+    """Binds over some lengths, is often late, and learns that it has stopped binding only as it works out masks."""
 
     rng: random.Random
     first_length: int
+    last_length: int
     seen: Counter
     was_late: bool = False
+    is_over: bool = False
 
     def mask_after(self, tokens):
-        return bytes([hash(tuple(tokens)) % VOCABULARY]) if len(tokens) >= self.first_length else b""
+        return (
+            bytes([hash(tuple(tokens)) % VOCABULARY]) if self.first_length <= len(tokens) <= self.last_length else b""
+        )
 
     def binds(self, tokens, draws):
-        return len(tokens) + draws > self.first_length
+        return not self.is_over and len(tokens) + draws > self.first_length
 
     def masks(self, tokens, drafts, wait_s):
         if self.rng.random() < 0.4:
             self.was_late = True
             self.seen["late masks"] += 1
             return None
+        self.is_over = len(tokens) > self.last_length
         self.seen["masked drafts"] += len(drafts)
         return [self.mask_after([*tokens, *drafts[:count]]) for count in range(len(drafts) + 1)]
 
@@ -316,6 +321,7 @@ class Simulation:
         earlier = rng.choice([[], *(job.tokens for job in self.requests)])
         prefix = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
         prompt = (prefix + rng.choices(range(VOCABULARY), k=rng.choice([0, 1, 3, 12, 40])))[: window - 1] or [1]
+        guided_lengths = len(prompt) + rng.choice([0, 3]), len(prompt) + rng.choice([4, window])
         job = make_job(
             self.capacity.page_rows,
             prompt,
@@ -323,10 +329,10 @@ class Simulation:
             seed=rng.randint(0, 2),
             end_tokens=frozenset(rng.choice([[], [END_TOKEN]])),
             scoring=rng.random() < 0.1,
-            reads_cache=rng.random() < 0.9,
+            uses_cache=rng.random() < 0.9,
             drafts=rng.random() < 0.8,
             background=rng.random() < 0.2,
-            guide=FakeGuide(rng, len(prompt) + rng.choice([0, 3]), self.seen) if rng.random() < 0.15 else None,
+            guide=FakeGuide(rng, *guided_lengths, self.seen) if rng.random() < 0.15 else None,
             forks_after_prompt=rng.random() < 0.3,
         )
         tokens, scores = solo_run(prompt, job.max_length, job.sampling.seed, job.end_tokens, job.guide)
@@ -364,9 +370,9 @@ class Simulation:
             assert sorted(slots) == list(range(self.capacity.state_slots)), "slots are not conserved"
         assert all(job.overtaken <= 8 for job in self.lanes.waiting), "a request was overtaken for too long"
         for job in self.lanes.running:
-            unfinished = job.pages[job.target.computed // self.capacity.page_rows :]
-            assert all(holders[page] == 1 and page not in pool.cache for page in unfinished), (
-                "an unfinished page is shared"
+            own = job.pages[job.target.computed // self.capacity.page_rows if job.uses_cache else 0 :]
+            assert all(holders[page] == 1 and page not in pool.cache for page in own), (
+                "an unfinished or private page is shared"
             )
 
     def check_fill_order(self, model, parts):
