@@ -48,7 +48,7 @@ def start_rank(folder, monkeypatch, *, is_unified):
     monkeypatch.setattr("os.sched_setaffinity", lambda *arguments: None)
     hardware = claim(messages.Survey("cpu", 1, 0, 1, LOOPBACK))
     hardware.is_unified, hardware.compile_kernels = is_unified, lambda *arguments: events.append("compile")
-    assigned = messages.Assign(0, 0, models, (1,), Capacity(1, 16, 16, 16, 16), 1, KNOWN_TOKENS, "shm", None)
+    assigned = messages.Assign(0, 0, models, (1,), Capacity(1, 16, 16, 16, 16), 1, KNOWN_TOKENS, "shm", False, None)
     load(Leader(events), assigned, hardware, Network.of_this_host(LOOPBACK))
     return events, cached
 
