@@ -13,6 +13,7 @@ from tensorfold.models.derived import PACKINGS, quantized
 from tensorfold.models.formats import read_matrix
 from tensorfold.models.hub import find_model
 from tensorfold.models.numbers import widen_block
+from tensorfold.text.tokenizer import Tokenizer
 
 TOKENS = 2048
 
@@ -36,7 +37,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     folder = find_model(parser.parse_args().model, None, vet=id, announce=print)
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :TOKENS]
+    tokens = torch.tensor([Tokenizer(folder).encode(text)[:TOKENS]])
     with torch.no_grad():
         exact = as_quantized(folder, None)(tokens).logits[0].log_softmax(-1)
         for method in PACKINGS:

@@ -48,6 +48,7 @@ class Intake:
         seeds, sampling = _seeds(options.seed, len(prompts)), self._sampling(options, logprobs)
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
+        special_stops = self.tokenizer.special_tokens_in(stops)
         max_tokens = self.window if options.max_tokens is None else options.max_tokens
 
         choices: list[Choice] = []
@@ -74,14 +75,16 @@ class Intake:
                 )
                 # A completion continues its prompt's text. A chat reply is a text of its own.
                 calls = rules.call_parser(_call_id_prefix(prompt_digest, seed, choice))
-                stream = TextStream(self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls)
+                stream = TextStream(
+                    self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls, special_stops
+                )
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seeds[0] if len(set(seeds)) == 1 else seeds, n, arrived_s)
 
     def chat_tokens(self, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> list[int]:
         """However many there are."""
         text = chat_text(self.dialect, chat, options.over(self.defaults), add_generation_prompt=add_generation_prompt)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode_chat(text)
 
     def require_known(self, tokens: Sequence[int], field: str) -> None:
         for token in tokens:
@@ -95,7 +98,7 @@ class Intake:
         for prompt in prompts:
             if isinstance(prompt, Chat):
                 text = chat_text(self.dialect, prompt, options)
-                tokens = self.tokenizer.encode_up_to(text, self.window, add_special_tokens=False)
+                tokens = self.tokenizer.encode_chat(text, self.window)
                 yield (
                     self._fitting(tokens, "messages", room),
                     chat_rules(self.dialect, self.grammars, prompt, text, options),

@@ -14,6 +14,7 @@ from tensorfold.errors import RequestError
 from tensorfold.text.dialect import Dialect
 from tensorfold.text.grammar import Calling, Grammars, Vocabulary, reply_grammar
 from tensorfold.text.guide import Budget, ReplyGuide
+from tensorfold.text.markers import ChatText
 from tensorfold.text.reasoning import ReasoningSplitter, phase_after
 from tensorfold.text.tools.parser import CallParser
 
@@ -45,15 +46,15 @@ class ReplyRules:
         return ReplyGuide(prompt_length, self.vocabulary, self.grammar, self.budget)
 
 
-def chat_text(dialect: Dialect, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> str:
-    messages, tools = template_messages(chat), template_tools(options.tools or [])
+def chat_text(dialect: Dialect, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> ChatText:
+    messages, tools = template_messages(chat, options), template_tools(options.tools or [])
     text = dialect.render(messages, tools, _variables(dialect, options), add_generation_prompt=add_generation_prompt)
     if chat.prefill and dialect.reasoning and phase_after(text, dialect.reasoning) == "thinking":
-        text += dialect.reasoning.closer
-    return text + chat.prefill
+        text = text.with_marker(dialect.reasoning.closer)
+    return text.with_text(chat.prefill)
 
 
-def chat_rules(dialect: Dialect, grammars: Grammars, chat: Chat, text: str, options: Options) -> ReplyRules:
+def chat_rules(dialect: Dialect, grammars: Grammars, chat: Chat, text: ChatText, options: Options) -> ReplyRules:
     parallel = options.parallel_tool_calls is not False
     calling = calling_for(dialect.tool_format, options.tools or [], options.tool_choice, parallel=parallel)
     reasoning = budget = None

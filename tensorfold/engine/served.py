@@ -13,7 +13,6 @@ from tensorfold.errors import RequestError, StartError
 from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.digest import describe_model, hash_again
-from tensorfold.models.files import read_text
 from tensorfold.models.generation_config import read_generation_config
 from tensorfold.models.hub import find_model, headers_before_download
 from tensorfold.models.in_use import hold
@@ -22,6 +21,7 @@ from tensorfold.ranks.step import DRAFTER
 from tensorfold.text.dialect import Dialect
 from tensorfold.text.grammar import Grammars
 from tensorfold.text.tokenizer import Tokenizer
+from tensorfold.text.tokenizer_files import TemplateSource, read_template
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Served:
 
 
 def read_served(settings: Settings, announce: Callable[[str], None]) -> Served:
-    template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    template = read_template(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     folder, spec = _find(settings, settings.model, settings.revision, template, announce, is_drafter=False)
     found = [(folder, spec)]
     if warning := stretch_warning(spec):
@@ -71,7 +71,7 @@ def _find(
     settings: Settings,
     model: str,
     revision: str | None,
-    template: str | None,
+    template: TemplateSource | None,
     announce: Callable[[str], None],
     *,
     is_drafter: bool,

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from tensorfold.text.markers import ChatText
 from tensorfold.text.pieces import start_of_partial_match
 
 
@@ -15,10 +16,11 @@ KNOWN_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
 Phase = Literal["undecided", "thinking", "answering"]
 
 
-def phase_after(prompt: str, markers: Markers) -> Phase:
+def phase_after(prompt: ChatText, markers: Markers) -> Phase:
     """Some templates open the reasoning for the model, and some close it to turn it off."""
-    end = prompt[-64:].rstrip()
-    return "thinking" if end.endswith(markers.opener) else "answering" if end.endswith(markers.closer) else "undecided"
+    if prompt.ends_with(markers.opener):
+        return "thinking"
+    return "answering" if prompt.ends_with(markers.closer) else "undecided"
 
 
 class ReasoningSplitter:

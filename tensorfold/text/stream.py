@@ -1,6 +1,7 @@
 """Turns a reply's tokens into reasoning, text and calls as they come. The pieces add up to the whole reply."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorfold.text.pieces import Piece, Thought, start_of_partial_match
 from tensorfold.text.reasoning import ReasoningSplitter
@@ -49,27 +50,36 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self._shown: list[bool] = []  # for each held character
         self.stop: str | None = None
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, *, shown: bool = True) -> str:
+        """Text that isn't `shown` can be part of a stop, but never comes out."""
         if self.stop is not None:
             return ""
-        text = self._held + piece
+        text = self._held = self._held + piece
+        self._shown += [shown] * len(piece)
         # The stop that ends first wins, so the result doesn't depend on how the text was cut.
         found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            (_, start, self.stop), self._held = min(found), ""
-            return text[:start]
-        safe = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            _, start, self.stop = min(found)
+            return self._release(start)
+        return self._release(min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text)))
 
     def flush(self) -> str:
-        return self._held
+        return "" if self.stop is not None else self._release(len(self._held))
+
+    def _release(self, end: int) -> str:
+        text = "".join(itertools.compress(self._held[:end], self._shown))
+        self._held, self._shown = self._held[end:], self._shown[end:]
+        return text
 
 
 class TextStream:
-    """Stops and calls count in the answer only, and not in the reasoning."""
+    """Stops and calls count in the answer only, and not in the reasoning.
+
+    `special_tokens` are those that the stops spell. One that is a whole stop ends the reply anywhere, as an end token.
+    """
 
     def __init__(
         self,
@@ -78,16 +88,19 @@ class TextStream:
         preceding: Sequence[int] = (),
         reasoning: ReasoningSplitter | None = None,
         calls: CallParser | None = None,
+        special_tokens: Mapping[int, str] | None = None,
     ) -> None:
         self._detokenizer, self._filter = Detokenizer(decode, preceding), StopFilter(stops)
         self._reasoning, self._calls = reasoning, calls
+        self._stops, self._special_tokens = stops, special_tokens or {}
+        self._stop_token: str | None = None
         self._thoughts: list[str] = []
         self.reasoning_tokens = 0  # with its markers
 
     @property
     def stop(self) -> str | None:
         """The stop string that ended it."""
-        return self._filter.stop
+        return self._filter.stop or self._stop_token
 
     @property
     def stopped(self) -> bool:
@@ -96,19 +109,29 @@ class TextStream:
     def push(self, token: int) -> list[Piece]:
         was_thinking = self._is_thinking
         pieces = self._take(self._detokenizer.push(token))
+        if (spelling := self._special_tokens.get(token)) is not None and not self.stopped:
+            if spelling in self._stops:
+                pieces += self._release_all()
+                self._stop_token = spelling
+            elif not self._is_thinking:
+                thought, answer = self._reasoning.push(spelling) if self._reasoning else ("", spelling)
+                pieces += self._pass_on(thought, answer.removesuffix(spelling))
+                pieces += self._parse(self._filter.push(spelling, shown=False))
         self.reasoning_tokens += was_thinking or self._is_thinking
         return pieces
 
     def flush(self, *, cut_short: bool = False) -> list[Piece]:
         """What was held back, once no more tokens will come."""
-        pieces: list[Piece] = []
-        if not self.stopped:
-            pieces += self._take(self._detokenizer.flush())
-            pieces += self._pass_on(*self._reasoning.flush()) if self._reasoning else []
-            pieces += self._parse(self._filter.flush())
+        pieces = [] if self.stopped else self._release_all()
+        cut_short = self._filter.stop is not None or (cut_short and self._stop_token is None)
         if self._calls and self._is_thinking and not cut_short:
             return pieces + self._calls.calls_ending("".join(self._thoughts))
-        return pieces + (self._calls.flush(cut_short=cut_short or self.stop is not None) if self._calls else [])
+        return pieces + (self._calls.flush(cut_short=cut_short) if self._calls else [])
+
+    def _release_all(self) -> list[Piece]:
+        pieces = self._take(self._detokenizer.flush())
+        pieces += self._pass_on(*self._reasoning.flush()) if self._reasoning else []
+        return pieces + self._parse(self._filter.flush())
 
     @property
     def _is_thinking(self) -> bool:

@@ -5,7 +5,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tensorfold.text import tokenizer as our_tokenizer
+from tensorfold.text.pieces import Call, Thought, merged
+from tensorfold.text.reasoning import KNOWN_MARKERS, ReasoningSplitter
 from tensorfold.text.stream import StopFilter, TextStream
+from tensorfold.text.tools.format import Tool
+from tensorfold.text.tools.json_formats import Hermes
+from tensorfold.text.tools.parser import CallParser
 from tests.support.checkpoints import KNOWN_TOKENS
 
 TEXT = "the naïve  cat 日本語 said 🙂🙃, the end"
@@ -73,3 +78,23 @@ def test_stops_cut_the_same_text_however_it_arrives():
             cut = rng.randint(1, 4)
             output, text = output + stop_filter.push(text[:cut]), text[cut:]
         assert (output + stop_filter.flush(), bool(stop_filter.stop)) == (expected, stopped is not None)
+
+
+@pytest.mark.parametrize(
+    ("stops", "written", "pieces", "stop"),
+    [
+        (["<|start|>"], "a<|end|>b\n<|start|>c", ["ab\n"], "<|start|>"),
+        (["\n<|start|>user"], "\n<|start|>us\n<|start|>user", ["\nus"], "\n<|start|>user"),
+        (["<|start|>user"], "a<|start|>us", ["aus"], None),
+        (["start", "ab"], "<|start|>ca<|start|>b", ["c"], "ab"),
+        (["<|start|>"], "<think>a<<|start|>b", [Thought("a<")], "<|start|>"),
+        (["<|start|>b"], "<think>a<|start|>b</think>c", [Thought("ab"), "c"], None),
+        (["<|start|>"], '<tool_call>{"name": "a"}<|start|>', [Call("a", "{}", "1")], "<|start|>"),
+    ],
+)
+def test_stops_may_spell_special_tokens_which_stay_out_of_the_text(byte_level, stops, written, pieces, stop):
+    reasoning = ReasoningSplitter(KNOWN_MARKERS[0], "undecided")
+    calls = CallParser(Hermes(), [Tool("a", {})], "", single=False)
+    stream = TextStream(byte_level.decode, stops, (), reasoning, calls, byte_level.special_tokens_in(stops))
+    pushed = [piece for token in byte_level.encode(written) if not stream.stopped for piece in stream.push(token)]
+    assert (merged(pushed + stream.flush(cut_short=True)), stream.stop) == (pieces, stop)

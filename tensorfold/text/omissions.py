@@ -1,0 +1,62 @@
+"""Finds what a template would leave out of a history, by rendering one of the same shape with a label for each text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorfold.errors import RequestError
+from tensorfold.text.history import Message
+from tensorfold.text.template import ChatTemplate
+
+_LABEL = re.compile(r"\^[\d.]+@")  # which no change of case or escaping alters
+_TOOL_LABEL = "^.@"
+_TOOL = {
+    "type": "function",
+    "function": {"name": _TOOL_LABEL, "description": "A tool", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+@dataclass(frozen=True)
+class Omissions:
+    """Reasoning is not counted, since templates are meant to drop it."""
+
+    contents: frozenset[int] = frozenset()  # by their messages' numbers
+    calls: bool = False
+    tools: bool = False
+    refused: bool = False  # and so nothing is known
+
+    def __bool__(self) -> bool:
+        return bool(self.contents) or self.calls or self.tools
+
+
+def omissions(
+    template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any], *, with_tools: bool = False
+) -> Omissions:
+    outline, contents, calls = [], {}, set()
+    for index, message in enumerate(messages):
+        outline.append(labelled := dict(message))
+        if message["content"].strip():
+            contents[index] = labelled["content"] = f"^{index}@"
+        if "tool_calls" in message:
+            labelled["tool_calls"] = [
+                {**call, "function": {"name": f"^{index}.{number}@", "arguments": {}}}
+                for number, call in enumerate(message["tool_calls"])
+            ]
+            calls |= {call["function"]["name"] for call in labelled["tool_calls"]}
+    try:
+        shown = set(_LABEL.findall(template.render(outline, variables, tools=[_TOOL] if with_tools else []).text))
+    except RequestError:
+        return Omissions(refused=True)
+    omitted = frozenset(index for index, label in contents.items() if label not in shown)
+    return Omissions(omitted, calls=not calls <= shown, tools=with_tools and _TOOL_LABEL not in shown)
+
+
+def sample_history(*roles: str) -> list[Message]:
+    """A `call` is an assistant's turn that only calls a tool."""
+    call = {"id": "a" * 9, "type": "function", "function": {"name": "a", "arguments": {}}}
+    kinds: dict[str, Message] = {
+        "call": {"role": "assistant", "content": "", "tool_calls": [call]},
+        "tool": {"role": "tool", "content": "Hello", "tool_call_id": call["id"]},
+    }
+    return [kinds.get(role, {"role": role, "content": "Hello"}) for role in roles]

@@ -1,0 +1,87 @@
+"""Reads a checkpoint's tokenizer, and the file that --chat-template names."""
+
+import codecs
+import itertools
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tensorfold.errors import StartError
+from tensorfold.models.files import read_json_object, read_text
+from tensorfold.models.transformers_import import import_transformers
+
+TemplateSource = str | dict[str, str]  # or several by name, such as `default` and `tool_use`
+
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_FILES = (
+    "config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """As a tokenizer of transformers', which adds the config's tokens and names, and the chat template."""
+    if not any((folder / name).exists() for name in _VOCABULARIES):
+        if (folder / "tekken.json").exists():
+            raise StartError(
+                f"{folder} has only tekken.json for a tokenizer, which is not read. "
+                "Choose a copy of the model that has tokenizer.json and a chat template."
+            )
+        raise StartError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside its weights.")
+    # transformers reads a copy, since it fails on a byte-order mark, or puts it in the prompt.
+    with tempfile.TemporaryDirectory() as copy:
+        try:
+            for path in itertools.chain.from_iterable(map(folder.glob, _FILES)):
+                (target := copy / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+                target.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            pretrained = _load(Path(copy))
+        except Exception as error:  # tokenizers raises plain Exception
+            cause = " ".join(str(error).split()).replace(copy, str(folder))
+            raise StartError(f"Can't load the tokenizer in {folder}: {cause}") from error
+    if not pretrained.chat_template and (folder / "chat_template.json").exists():  # as a processor saves it
+        pretrained.chat_template = read_template(folder / "chat_template.json")
+    return pretrained
+
+
+def _load(folder: Path) -> Any:
+    """AutoTokenizer would put its class's rules for splitting text in place of tokenizer.json's."""
+    options = {"local_files_only": True, "trust_remote_code": False}
+    with import_transformers() as transformers:
+        if (folder / "tokenizer.json").exists():
+            pretrained = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **options)
+        else:
+            pretrained = transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if pretrained.eos_token is None:  # the config leaves such names to the class
+            for name, token in transformers.AutoTokenizer.from_pretrained(folder, **options).special_tokens_map.items():
+                if pretrained.backend_tokenizer.token_to_id(token) is not None:
+                    setattr(pretrained, name, token)
+    pretrained.backend_tokenizer.no_truncation()
+    pretrained.backend_tokenizer.no_padding()
+    return pretrained
+
+
+def read_template(path: Path) -> TemplateSource:
+    """Jinja, or JSON with a `chat_template`, as chat_template.json and tokenizer_config.json are."""
+    text = read_text(path)
+    if not re.match(r'\s*\{\s*["}]', text):
+        return text
+    try:
+        found = msgspec.convert(read_json_object(path).get("chat_template"), str | list[_NamedTemplate])
+    except msgspec.ValidationError:
+        raise StartError(f"{path} has no chat_template. Use the model's chat_template.jinja.") from None
+    return found if isinstance(found, str) else {named.name: named.template for named in found}

@@ -1,0 +1,64 @@
+"""What a client sends reaches the prompt, even where a template would leave it out."""
+
+import pytest
+
+from tensorfold.errors import RequestError
+from tensorfold.text.dialect import Dialect
+from tensorfold.text.tokenizer import Tokenizer
+from tests.support.agents import CHAT_TOOLS
+from tests.support.templates import FORGETFUL
+
+CALL = {"id": "call_1", "type": "function", "function": {"name": "look_up", "arguments": {}}}
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "Let me see.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Noon.", "tool_call_id": "call_1"},
+    {"role": "assistant", "content": "At twelve."},
+    {"role": "system", "content": "Use French."},
+    {"role": "user", "content": "Where?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Paris.", "tool_call_id": "call_1"},
+]
+
+
+def template(turn="{{ m.content }}{{ m.tool_calls }}", shown="true", head="{{ tools }}"):
+    return f"{head}<tool_call>{{% for m in messages if {shown} %}}<|start|>{turn}{{% endfor %}}"
+
+
+LAST_SYSTEM = "{{ tools }}{{ (messages | selectattr('role', '==', 'system') | list)[-1:] }}"
+FORGETTING = {
+    "the system message after a result": FORGETFUL,
+    "every system message": template(shown="m.role != 'system'"),
+    "all but the last system message": template(shown="m.role != 'system'", head=LAST_SYSTEM),
+    "words beside a call": template("{{ m.tool_calls or m.content }}"),
+    "calls": template("{{ m.content }}"),
+    "results": template(shown="m.role != 'tool'"),
+    "tools": template(head="{# tools #}"),
+}
+
+
+@pytest.mark.parametrize("what", FORGETTING)
+def test_everything_is_shown_once_and_earlier_turns_stay_as_they_were(tiny_model, what):
+    dialect, earlier = Dialect(Tokenizer(tiny_model, FORGETTING[what])), ""
+    for count in (2, 4, 7, 9):
+        text = dialect.render(HISTORY[:count], CHAT_TOOLS, {}).text
+        said = [message["content"] for message in HISTORY[:count] if message["content"]]
+        assert [text.count(words) for words in (*said, "get_weather")] == [1] * (len(said) + 1)
+        assert text.count("look_up") == sum("tool_calls" in message for message in HISTORY[:count])
+        moves_system = FORGETTING[what] is FORGETFUL and count == 7  # to the user's last turn, as it is meant to
+        assert text.startswith(earlier) or moves_system
+        earlier = text
+
+
+def test_what_has_no_place_is_refused(tiny_model):
+    dialect = Dialect(Tokenizer(tiny_model, "{{ messages[0].content }}"))
+    with pytest.raises(RequestError, match="would leave out a message with the role assistant"):
+        dialect.render([HISTORY[1], HISTORY[4], HISTORY[6]], [], {})
+
+
+def test_a_checkpoints_own_useless_template_refuses_only_chats(tiny_model, tmp_path):
+    (tmp_path / "tokenizer.json").symlink_to(tiny_model / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|end|>", "chat_template": "{{ prompt }}"}')
+    with pytest.raises(RequestError, match="never reads `messages`"):
+        Dialect(Tokenizer(tmp_path)).render(HISTORY[:2], [], {})
