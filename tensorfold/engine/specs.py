@@ -12,6 +12,7 @@ from tensorfold.models.config import read_spec
 from tensorfold.models.families import unused_kinds, with_draft_head
 from tensorfold.models.footprint import footprint_of
 from tensorfold.models.spec import ModelSpec
+from tensorfold.models.weight_files import unused_files
 
 
 def spec_for(
@@ -34,7 +35,7 @@ def spec_for(
     spec, unused = _load_dry(settings, spec, checkpoint)
     if spec.rope.kind in ("dynamic", "longrope"):
         unused.append(f"{spec.rope.kind} RoPE past {spec.window:,} tokens: there it depends on a reply's final length")
-    for kind in unused + unused_kinds(spec, checkpoint):
+    for kind in unused + unused_kinds(spec, checkpoint) + unused_files(folder, checkpoint.files):
         on_unused(f"Not using the {'drafter' if is_drafter else 'checkpoint'}'s {kind.removesuffix('.')}.")
     return spec
 
