@@ -90,11 +90,6 @@ class TensorRows:
                     raise StartError(f"{self.path} was cut short while it was being read.")
                 yield block
 
-    def drop_from_page_cache(self) -> None:
-        """The whole file, which hashing it may have brought in."""
-        with self.path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
     def read(self) -> NDArray[np.uint8]:
         return np.concatenate([np.empty((0, self.shape[1] * ELEMENT_BYTES[self.dtype]), np.uint8), *self.blocks()])
 
@@ -111,7 +106,7 @@ class Checkpoint:
     ) -> None:
         """Any of `extra_files` that repeats a tensor of an earlier file is left over from another upload."""
         self.files: list[Path] = []
-        self.extra_files, self._stamps = extra_files, stamps or {}
+        self._stamps = stamps or {}
         self._tensors: dict[str, StoredTensor] = {}
         for path, saved in tensors_by_file.items():
             tensors = _by_own_names(path, saved)

@@ -20,6 +20,7 @@ from tensorfold.models.checkpoint import BLOCK_BYTES, Checkpoint, Stamp, header_
 from tensorfold.models.files import cache_folder
 from tensorfold.models.footprint import footprint_of
 from tensorfold.models.spec import ModelFiles, ModelSpec, WeightFile
+from tensorfold.models.weight_files import Listing, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Hashed(NamedTuple):
 
 
 def describe_model(folder: Path, spec: ModelSpec, on_hashing: OnHashing = lambda path: None) -> ModelFiles:
-    hashed = hash_files(_files_in_use(Checkpoint.in_folder(folder), spec), on_hashing)
+    hashed = hash_files(_files_in_use(folder, spec), on_hashing)
     _note_misnamed_blobs(hashed)
     files = tuple(
         WeightFile(str(path.relative_to(folder)), stamp.size_bytes, header_bytes(path))
@@ -105,22 +106,20 @@ def hash_files(paths: Sequence[Path], on_hashing: OnHashing = lambda path: None)
     )
 
 
-def weights_digest(files: Sequence[Path], on_hashing: OnHashing = lambda path: None) -> str:
-    return hash_files(files, on_hashing).digest
-
-
 def page_salt(digest: str) -> str:
     """For the names of pages on disk. It is empty, unless other weights may have stored pages under this digest."""
     return " after a misnamed blob" if os.path.exists(_misnamed_mark(digest)) else ""
 
 
-def _files_in_use(checkpoint: Checkpoint, spec: ModelSpec) -> list[Path]:
+def _files_in_use(folder: Path, spec: ModelSpec) -> list[Path]:
     """A file beside the weights counts only if it is read, so an idle draft head doesn't rename the pages."""
-    if not checkpoint.extra_files:
-        return checkpoint.files
+    main, extra = ([folder / name for name in names] for names in weight_files(Listing(folder)))
+    if not extra:
+        return main
+    checkpoint = Checkpoint.in_folder(folder)
     footprint_of(spec, checkpoint, [1], 0)
-    idle = set(checkpoint.extra_files) - {rows.path for rows in checkpoint.rows_asked_for}
-    return [path for path in checkpoint.files if path not in idle]
+    read = {rows.path for rows in checkpoint.rows_asked_for}
+    return main + [path for path in extra if path in read]
 
 
 def _digest_of(sha256s: Iterable[str]) -> str:

@@ -92,7 +92,7 @@ def lacking(listing: Listing, *, with_optional: bool = False) -> str | None:
         if not has_weights(listing.folder):
             return SINGLE_FILE
         return first_absent(["config.json", *_unaccounted_for(listing)])
-    if name := first_absent(small_files(listing, with_optional=with_optional)) or first_absent([entry_file(listing)]):
+    if name := first_absent([*small_files(listing, with_optional=with_optional), entry_file(listing)]):
         return name
     main, extra = weight_files(listing)
     return first_absent(main + extra if with_optional else main)

@@ -4,7 +4,7 @@ import re
 
 VISION_PREFIXES = "model.visual.", "visual.", "vision_tower.", "vision_model."
 # torch.compile, FSDP and activation checkpointing wrap any module. DDP, Lightning and PEFT wrap the whole model.
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(?:module\.|_forward_module\.|base_model\.model\.)+")
 
 
