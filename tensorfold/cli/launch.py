@@ -123,8 +123,7 @@ def _serve(
         gc.freeze()  # so that full collections don't stall a round walking all that start-up imported
         ready = f"Ready in {time.monotonic() - started_s:.1f} s at {url} | {plan.describe()}"
         log_tail.add(ready)
-        for line in owners_lines:
-            output.confide(line)
+        output.confide(console_line)
         output.announce(ready)
         switchboard.wait_until_ended()
 
@@ -133,7 +132,8 @@ def _serve(
     try:
         listener = listen(host, port)
         url = url_of(listener)
-        credentials, owners_lines = _credentials(given_keys, listener.getsockname()[0], local_url_of(listener))
+        api_key = _api_key(given_keys, listener.getsockname()[0], output)
+        credentials, console_line = _credentials(api_key, given_keys.owner_token, local_url_of(listener))
         log_tail.hide({"API key": credentials.api_key, "owner's token": credentials.owner_token})
         switchboard = Switchboard(settings)
         output.on_dropped = switchboard.metrics.dropped_log_lines.inc
@@ -158,20 +158,25 @@ def _serve(
     os._exit(status)  # a normal exit would wait for a download's threads
 
 
-def _credentials(given: keys.GivenKeys, address: str, console_url: str) -> tuple[Credentials, list[str]]:
-    """And the lines that tell the owner of them. What was given is not printed, so that it can stay out of logs."""
-    api_key, owner_token, lines = given.api_key, given.owner_token, []
-    if api_key is None and not given.no_api_key and not keys.is_loopback(address):
-        api_key, path = keys.make_or_reuse_key(keys.API_KEY_FILE)
-        lines.append(f"API key: {api_key} ({f'kept in {path}' if path else 'for this run'})")
+def _api_key(given: keys.GivenKeys, address: str, output: Output) -> str | None:
+    """One that is made is printed at once, since the console asks for it during a long start too."""
+    if given.api_key is not None or given.no_api_key or keys.is_loopback(address):
+        return given.api_key
+    api_key, path = keys.make_or_reuse_key(keys.API_KEY_FILE)
+    output.confide(f"API key: {api_key} ({f'kept in {path}' if path else 'for this run'})")
+    return api_key
+
+
+def _credentials(api_key: str | None, owner_token: str | None, console_url: str) -> tuple[Credentials, str]:
+    """And the line with the console's link. A token that was given is not in it, so that it can stay out of logs."""
     if owner_token is None:
         owner_token, path = keys.make_or_reuse_key(keys.OWNER_TOKEN_FILE)
         source = f"{path}, on the server's host" if path else "the console link that the launch printed"
         # A browser sends a fragment to no server, and puts it in no Referer.
-        lines.append(f"Console, for the owner alone: {console_url}/#owner={quote(owner_token, safe='')}")
+        line = f"Console, for the owner alone: {console_url}/#owner={quote(owner_token, safe='')}"
     else:
         source = f"the server's {keys.OWNER_TOKEN_VARIABLE}"
-        lines.append(f"Console: {console_url}/ (the owner's token is in {keys.OWNER_TOKEN_VARIABLE})")
+        line = f"Console: {console_url}/ (the owner's token is in {keys.OWNER_TOKEN_VARIABLE})"
     if api_key == owner_token:
         raise StartError("The API key is also the owner's token, so any client could delete models. Change one.")
-    return Credentials(api_key, owner_token, source), lines
+    return Credentials(api_key, owner_token, source), line

@@ -92,9 +92,10 @@ def starting(variables, *flags):
         yield server, status_with
 
 
-def test_another_launch_has_the_same_key_and_token(server, home):
-    with starting({"XDG_STATE_HOME": str(home)}) as (_, status_with):
+def test_another_launch_has_the_same_key_and_token_and_prints_the_key_before_it_is_ready(server, home):
+    with starting({"XDG_STATE_HOME": str(home)}) as (other, status_with):
         assert [status_with(key) for key in ("none", server.api_key, server.owner_token)] == [401, 403, 200]
+        wait_for(lambda: f"API key: {server.api_key} " in other.log, timeout_s=10)
 
 
 def test_a_given_token_replaces_the_kept_one_and_reaches_no_child(server, home):
