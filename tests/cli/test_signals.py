@@ -3,11 +3,15 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import time
+import tomllib
 
 import psutil
 import pytest
 
+from tests.support.checkpoints import ROOT
 from tests.support.server import Server, is_gone, wait_for
 
 
@@ -35,6 +39,22 @@ def assert_stops(server, send, ranks):
     assert server.process.wait(30) == 0, server.log
     assert "Traceback" not in server.log
     wait_for(lambda: all(map(is_gone, ranks)), timeout_s=30)
+
+
+def test_while_the_command_is_being_imported(tiny_model):
+    entry_point = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["tfrank"]
+    program = f"""
+import os, pkgutil, signal, sys
+def on_event(event, details):
+    if event == "import" and details[0] == "typer":
+        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), signal.SIGTERM)
+sys.addaudithook(on_event)
+pkgutil.resolve_name({entry_point!r})()
+"""
+    command = [sys.executable, "-c", program, "launch", "--port", "0", "--model", tiny_model]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
 
 
 @pytest.mark.parametrize("send", [both_at_once, to_another_thread, without_pause])

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler
@@ -17,7 +19,7 @@ from tests.console.conftest import KEY, OWNER_TOKEN
 from tests.console.pdfs import SCAN, pdf_of
 from tests.support.checkpoints import save_model
 from tests.support.hub import serving
-from tests.support.server import is_gone, wait_for
+from tests.support.server import Server, is_gone, wait_for
 
 pytestmark = pytest.mark.browser
 
@@ -134,6 +136,32 @@ def test_with_the_api_key_alone_the_page_chats_and_an_owners_action_asks_for_the
         page.keyboard.press("Enter")
     button(page, "Undo").click()
     assert (cache / "models--tiny--surplus").exists()
+
+
+def test_by_default_the_bare_url_chats_and_names_the_tokens_file_and_the_printed_link_needs_nothing(
+    browser, tiny_model, tmp_path
+):
+    shutil.copytree(tiny_model, tmp_path / "models--tiny--spare/snapshots" / ("0" * 40))
+    variables = {"XDG_STATE_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    with (
+        Server("--model", tiny_model, "--max-tokens", 4, env=os.environ | variables) as server,
+        browser.new_context() as context,
+    ):
+        page = context.new_page()
+        page.goto(f"{server.ready().url}/#chat")
+        converse(page, "Hello")
+        go(page, "Models")
+        button(page, "Delete: tiny/spare").click()
+        expect(page.get_by_role("dialog")).to_contain_text(str(tmp_path / "tensorfold/owner-token"), timeout=20_000)
+
+        page = context.new_page()
+        page.goto(re.search(r"http://\S+#owner=\S+", server.log)[0])
+        expect(page.get_by_role("log")).to_contain_text("Ready in")
+        assert server.owner_token not in page.content()
+        go(page, "Models")
+        button(page, "Delete: tiny/spare").click()
+        button(page, "Dismiss").click()
+        wait_for(lambda: not (tmp_path / "models--tiny--spare").exists())
 
 
 def test_another_sites_page_cant_post_to_the_server_or_frame_it(browser, server):
