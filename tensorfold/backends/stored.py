@@ -41,8 +41,6 @@ class StoredMatrix(Protocol):
 
     def blocks(self) -> Iterator[Block]: ...
 
-    def drop_from_page_cache(self) -> None: ...
-
 
 class StoredVector(Protocol):
     @property

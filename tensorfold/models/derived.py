@@ -21,16 +21,12 @@ class DerivedVector:
 
 @dataclass(frozen=True)
 class _DerivedMatrix:
-    source: StoredMatrix
     packing: Packing
     shape: tuple[int, int]
     blocks: Callable[[], Iterator[Block]]
 
     def factor(self) -> float:
         return 1.0
-
-    def drop_from_page_cache(self) -> None:
-        self.source.drop_from_page_cache()
 
 
 def rearranged(
@@ -45,7 +41,7 @@ def rearranged(
         ).view(f"u{BITS[packing.codes] // 8}")
         yield Block(np.ascontiguousarray(arrange(numbers)).view(np.uint8), np.empty((shape[0], 0), np.uint8))
 
-    return _DerivedMatrix(source, packing, shape, blocks)
+    return _DerivedMatrix(packing, shape, blocks)
 
 
 def quantized(source: StoredMatrix, method: str) -> StoredMatrix:
@@ -62,7 +58,7 @@ def quantized(source: StoredMatrix, method: str) -> StoredMatrix:
             codes = codes.reshape(len(weights), -1)[:, : -(-inputs * BITS[packing.codes] // 8)]
             yield Block(np.ascontiguousarray(codes), scales.reshape(len(weights), -1).view(np.uint8))
 
-    return _DerivedMatrix(source, packing, source.shape, blocks)
+    return _DerivedMatrix(packing, source.shape, blocks)
 
 
 def _steps(distances: NDArray[np.float32], scales: NDArray[np.float16]) -> NDArray[np.float32]:

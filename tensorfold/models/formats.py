@@ -79,9 +79,6 @@ class MatrixRows:
             yield Block(codes, scales[: len(codes)])
             scales = scales[len(codes) :]
 
-    def drop_from_page_cache(self) -> None:
-        self.codes.drop_from_page_cache()
-
 
 def has_matrix(checkpoint: Checkpoint, name: str) -> bool:
     return any(name + suffix in checkpoint for suffix in (".weight", ".weight_packed", ""))

@@ -174,9 +174,6 @@ class Weights:
         if len(self.tensor):
             yield Block(self.tensor.contiguous().view(torch.uint8).numpy(), np.empty((len(self.tensor), 0), np.uint8))
 
-    def drop_from_page_cache(self):
-        pass
-
 
 class Packed:
     """A stored matrix of random codes and scales. `exact` is what they mean, by torch's own types."""
@@ -222,9 +219,6 @@ class Packed:
 
     def blocks(self):
         yield Block(np.ascontiguousarray(self.codes), self.scales)
-
-    def drop_from_page_cache(self):
-        pass
 
 
 def normal(target, *shape, seed=0):
