@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from scripts.generated import GeneratedGlm
 from tensorfold.cli.main import app
 from tests.support.checkpoints import LARGER_MODEL, SMALL_MODEL
+from tests.support.fp4_local import PUBLISHED_STREAMS, format_of
 from tests.support.server import Server
 
 
@@ -88,3 +89,29 @@ def test_the_whole_glm_5_3_flash_in_nvfp4_fits_two_and_three_gb10s(tmp_path):
         )
         assert all(least_gib < rank["weight_bytes"] / 2**30 < most_gib for rank in figures["ranks"])
         assert all(rank["weight_bytes"] + rank["pool_bytes"] < 110 * 2**30 for rank in figures["ranks"])
+
+
+class Fp4Local(GeneratedGlm):
+    def tensors(self):
+        table = {}
+        for name, (dtype, shape) in super().tensors().items():
+            kind, (rows, inputs) = format_of(name, self.config.num_hidden_layers), (shape[0], shape[-1])
+            if kind is None:
+                table[name] = dtype, shape
+            elif kind in ("mxfp8", "block"):
+                scales = ("U8", (rows, inputs // 32)) if kind == "mxfp8" else ("F32", (rows // 128, inputs // 128))
+                table |= {name: ("F8_E4M3", shape), f"{name}_scale": scales}
+            else:
+                scales = PUBLISHED_STREAMS | {".csf32_bases": ("U8", (rows,))}
+                scales = scales if kind == "csf" else {"": ("F8_E4M3", (rows, inputs // 16))}
+                table |= {name: ("U8", (rows, inputs // 2)), f"{name}_scale_2": ("F32", ())}
+                table |= {f"{name}_scale{suffix}": form for suffix, form in scales.items()}
+        return table
+
+
+@pytest.mark.thorough
+def test_the_whole_glm_5_3_flash_in_fp4_local_fits_two_gb10s_with_its_head(tmp_path):
+    folder = Fp4Local.of(nvfp4=False, draft_head=True).save(tmp_path, headers_only=True)
+    figures = json.loads(plan("--json", "--model", folder, "--tp", 2, "--device-gib", 110, "--parallel", 4).stdout)
+    assert (figures["draft_head"], figures["context"]) == (True, 1_048_576)
+    assert all(85 < rank["weight_bytes"] / 2**30 < 88 for rank in figures["ranks"])

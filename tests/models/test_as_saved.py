@@ -185,6 +185,15 @@ def index_missing(folder):
     (folder / INDEX).unlink()
 
 
+def no_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+
+
+def only_tekken(folder):
+    no_tokenizer(folder)
+    (folder / "tekken.json").write_text("{}")
+
+
 @pytest.mark.parametrize(
     ("spoil", "named"),
     [
@@ -195,9 +204,10 @@ def index_missing(folder):
         (shard_missing, f"names {SHARDS[1]}.* incomplete"),
         (index_missing, f"no {SINGLE} or {INDEX}, though it has {SHARDS[0]}"),
         (only_bin, "pytorch_model.bin.*save_pretrained"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+        (no_tokenizer, "tokenizer.json"),
+        (only_tekken, "only tekken.json"),
     ],
-    ids=["adapter", "adapter alone", "unmerged", "other build", "no shard", "no index", "bin", "no tokenizer"],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_refusal_gives_the_true_cause_before_any_weights_download(folder, name_of, hub, spoil, named):
     spoil(folder)
@@ -298,7 +308,7 @@ def test_every_small_file_that_transformers_reads_is_fetched(folder, hub):
     (folder / "additional_chat_templates/tool_use.jinja").write_text("With tools: {{ messages }}")
     (folder / "vocab.json").write_text("{}")
     hub.publish(MODEL, folder)
-    assert "With tools" in served(MODEL).tokenizer.template
+    assert "With tools" in served(MODEL).tokenizer.template.source
     assert "vocab.json" not in hub.downloads
 
 
@@ -320,12 +330,16 @@ def test_a_trainers_wrappers_change_no_bit(folder, tiny_model, wrap):
 def test_a_byte_order_mark_is_read_as_without_it(folder, name_of):
     shard(folder)
     edit_json(folder / "generation_config.json", top_k=7)
-    for name in (INDEX, "generation_config.json"):
-        (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
+    expected = served(str(folder))
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     name = name_of(folder)
     assert "lm_head.weight" in find_headers(name, None)[1]
     found = served(name)
     assert (found.defaults.top_k, found.models[0].digest) == (7, digest_of(folder, *SHARDS))
+    assert found.models[0].spec == expected.models[0].spec
+    assert found.tokenizer.template.source == expected.tokenizer.template.source
+    assert found.tokenizer.encode("The licence") == expected.tokenizer.encode("The licence")
 
 
 def test_penalties_in_the_generation_config_are_applied(folder):

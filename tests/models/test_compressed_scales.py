@@ -1,6 +1,7 @@
 """NVFP4 with its scales in `csf_32x2_v1`, alone and in a model laid out as FP4-Local is."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tensorfold.ranks.weights.finding import mirrored_shard
 from tensorfold.ranks.weights.server import WeightServer
 from tests.support.checkpoints import reference_logprobs
 from tests.support.exactness import always_draft, bits
-from tests.support.fp4_local import SUBFOLDER_SHARD, compress_scales, save_twins
+from tests.support.fp4_local import PUBLISHED_STREAMS, SUBFOLDER_SHARD, compress_scales, save_twins
 
 PROMPT = np.random.default_rng(0).integers(2, 400, 60).tolist()
 
@@ -41,7 +42,7 @@ def random_scales(shape, outlier_share):
     return np.where(random.random(shape) < outlier_share, random.integers(0, 256, shape), near).astype(np.uint8)
 
 
-def test_streams_worked_out_by_hand_from_the_description(tmp_path):
+def test_streams_spelled_out_from_the_description(tmp_path):
     """Two blocks of rows by a pair of columns and a single one. Each block's first byte of codes is its own."""
     codes = np.zeros(96, np.uint8)
     codes[[0, 32, 64, 80]] = 0x21, 0x43, 0x65, 0x87
@@ -116,7 +117,7 @@ def test_a_model_has_the_bits_of_its_twin_with_plain_scales_at_one_rank_and_thre
     assert np.abs(replies[0].prompt_logprobs - reference_logprobs(widened, PROMPT)).mean() < 0.002
 
 
-def test_a_host_receives_its_own_rows_of_every_file_and_little_more(twins, tmp_path, monkeypatch):
+def test_a_host_receives_its_own_rows_of_every_file(twins, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder, shares, rank = twins[0], [1, 1, 1], 1
     original = Checkpoint.in_folder(folder)
@@ -129,12 +130,17 @@ def test_a_host_receives_its_own_rows_of_every_file_and_little_more(twins, tmp_p
         footprint_of(model.spec, checkpoint, shares, rank)
     for ours, theirs in zip(mirrored.rows_asked_for, original.rows_asked_for, strict=True):
         assert np.array_equal(ours.read(), theirs.read())
+    pieces = map(json.loads, (paths[0].parent / "journal").read_bytes().split())
+    received_bytes = sum(end - start for _, start, end, *_ in pieces) - sum(file.header_bytes for file in model.files)
+    assert received_bytes < 0.5 * sum(file.size_bytes - file.header_bytes for file in model.files)
 
 
 def test_at_the_published_size_a_rank_asks_for_less_than_it_would_with_plain_scales(tmp_path):
-    shape, sizes = (2048, 256), {"bases": 2048, "codes": 262_144, "page_bases": 32, "offsets": 8224, "exceptions": 1500}
-    streams = {part: np.resize(stream, sizes[part]) for part, stream in compress_scales(np.ones((32, 1))).items()}
+    streams = {"bases": np.zeros(2048, np.uint8)} | {
+        suffix.removeprefix(".csf32_"): np.zeros(shape, f"uint{dtype[1:]}")
+        for suffix, (dtype, shape) in PUBLISHED_STREAMS.items()
+    }
     for rows in (range(1024), range(688, 1376), range(1536, 2048)):
-        checkpoint = save_matrix(tmp_path, streams, shape)
+        checkpoint = save_matrix(tmp_path, streams, (2048, 256))
         read_matrix(checkpoint, "m", (2048, 4096), rows)
         assert sum(each.size_bytes for each in checkpoint.rows_asked_for) < len(rows) * (2048 + 0.7 * 256)

@@ -1,4 +1,4 @@
-"""A small GLM-5.3-Flash in the formats and files of NVIDIA's FP4-Local, and an encoder for its compressed scales."""
+"""A small GLM-5.3-Flash in the formats and files of FP4-Local, and an encoder for its compressed scales."""
 
 import json
 import re
@@ -14,6 +14,12 @@ from tests.support.draft_heads import DraftHead
 # An expert's rows are whole blocks of 32, and end in a part-filled tile.
 SIZES = {"hidden_size": 160, "moe_intermediate_size": 96, "attention_bias": False, "spread": 0.08}
 SUBFOLDER_SHARD = "tensors/native-QB.safetensors"
+PUBLISHED_STREAMS = {  # of any of its experts' matrices, beside a base for each row
+    ".csf32_codes": ("U8", (262_144,)),
+    ".csf32_page_bases": ("U32", (32,)),
+    ".csf32_offsets": ("U16", (8224,)),
+    ".csf32_exceptions": ("U16", (1500,)),
+}
 E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -70,7 +76,7 @@ def save_twins(parent, **sizes):
     for name, weights in sorted(load_file(widened / "model.safetensors").items()):
         tensors, kind = {name: weights}, format_of(name, layers)
         if kind is not None:
-            tensors, numbers[name] = (_nvfp4 if kind in ("nvfp4", "csf") else _fp8)(name, weights, kind)
+            tensors, numbers[name] = _nvfp4(name, weights) if kind in ("nvfp4", "csf") else _fp8(name, weights, kind)
         plain |= tensors
         if kind == "csf":
             streams = compress_scales(tensors.pop(f"{name}_scale").view(torch.uint8).numpy())
@@ -79,15 +85,15 @@ def save_twins(parent, **sizes):
     for name, tensors, encoding in (("compressed", compressed, "csf_32x2_v1"), ("plain", plain, None)):
         folder = shutil.copytree(widened, parent / name, ignore=shutil.ignore_patterns("*.safetensors"))
         save_shards(folder, tensors, _shard_of)
-        recipes = {"model.language_model.layers.1.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
-        recipes = {module: recipe | {"weight_scale_encoding": encoding} for module, recipe in recipes.items()}
+        recipe = {"quant_algo": "NVFP4", "group_size": 16, "weight_scale_encoding": encoding}
+        recipes = {f"model.language_model.layers.{layer}.mlp.experts": recipe for layer in range(1, layers)}
         config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}
         edit_json(folder / "config.json", quantization_config=config)
     edit_weights(widened, lambda weights: weights.update(numbers))
     return parent / "compressed", parent / "plain", widened
 
 
-def _nvfp4(name, weights, kind):
+def _nvfp4(name, weights):
     """Random codes, and scales of which about one in ten is far from its row's others."""
     rows, inputs = weights.shape
     codes = torch.randint(16, (rows, inputs), dtype=torch.uint8)
