@@ -92,23 +92,44 @@ void bind_roce(nb::module_& module) {
         nb::keep_alive<1, 2>());
 }
 
+Cipher::Key key_of(const nb::bytes& given) {
+    Cipher::Key key;
+    require(given.size() == key.size(), "a key has the wrong length");
+    std::copy_n(static_cast<const std::byte*>(given.data()), key.size(), key.begin());
+    return key;
+}
+
+void bind_tcp(nb::module_& module) {
+    using LinkFields = std::tuple<int, int, nb::bytes, nb::bytes>;
+    auto tcp = nb::class_<TcpExchange, Exchange>(module, "TcpExchange");
+    tcp.attr("KEY_BYTES") = Cipher::kKeyBytes;
+    tcp.def(
+        "__init__",
+        [](TcpExchange* self, const ExchangeSetup& setup, const std::vector<LinkFields>& fields, uintptr_t encrypt,
+           uintptr_t decrypt) {
+            require(fields.size() + 1 == static_cast<size_t>(setup.ranks), "a rank has no socket");
+            std::vector<TcpLink> links;
+            for (const auto& [peer, socket, sending_key, receiving_key] : fields) {
+                require(peer >= 0 && peer < setup.ranks && peer != setup.rank, "no such link");
+                links.push_back({peer, socket, key_of(sending_key), key_of(receiving_key)});
+            }
+            const Aegis aegis{reinterpret_cast<decltype(Aegis::encrypt)>(encrypt),
+                              reinterpret_cast<decltype(Aegis::decrypt)>(decrypt)};
+            new (self) TcpExchange(setup, links, aegis);
+        },
+        nb::keep_alive<1, 2>());
+}
+
 }  // namespace
 
 void bind_transports(nb::module_& module) {
     bind_base(module);
     bind_roce(module);
+    bind_tcp(module);
     nb::class_<ShmExchange, Exchange>(module, "ShmExchange")
         .def(nb::init<const ExchangeSetup&>(), nb::keep_alive<1, 2>());
     nb::class_<CallbackExchange, Exchange>(module, "CallbackExchange")
         .def(nb::init<const ExchangeSetup&, std::function<void(int, size_t)>>(), nb::keep_alive<1, 2>());
-    nb::class_<TcpExchange, Exchange>(module, "TcpExchange")
-        .def(
-            "__init__",
-            [](TcpExchange* self, const ExchangeSetup& setup, const std::vector<int>& sockets) {
-                require(sockets.size() == static_cast<size_t>(setup.ranks), "a rank has no socket");
-                new (self) TcpExchange(setup, sockets);
-            },
-            nb::keep_alive<1, 2>());
     nb::class_<Proxy>(module, "Proxy")
         .def(
             "__init__",

@@ -4,27 +4,28 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 namespace tensorfold {
 namespace {
 
+ExchangeBroken broken(int peer, const char* why) {
+    return ExchangeBroken("the link to rank " + std::to_string(peer) + " broke: " + why);
+}
+
 // What a send or a receive moved. Either returns zero only once the peer has closed its end.
 size_t moved_by(ssize_t result, int peer) {
     if (result > 0) return result;
     if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-    throw ExchangeBroken("the link to rank " + std::to_string(peer) +
-                         " broke: " + (result == 0 ? "it was closed" : std::strerror(errno)));
+    throw broken(peer, result == 0 ? "it was closed" : std::strerror(errno));
 }
 
 }  // namespace
 
-TcpExchange::TcpExchange(const ExchangeSetup& setup, const std::vector<int>& sockets) : Exchange(setup) {
-    for (int peer = 0; peer < ranks; ++peer) {
-        if (peer != rank) peers_.push_back({peer, sockets[peer], {}, {}});
-    }
+TcpExchange::TcpExchange(const ExchangeSetup& setup, const std::vector<TcpLink>& links, Aegis aegis) : Exchange(setup) {
+    for (const TcpLink& link : links)
+        peers_.push_back({link.peer, link.socket, {{aegis, link.sending_key}}, {{aegis, link.receiving_key}}});
 }
 
 TcpExchange::~TcpExchange() {
@@ -33,34 +34,58 @@ TcpExchange::~TcpExchange() {
 
 void TcpExchange::send(size_t bytes) {
     for (Peer& peer : peers_) {
-        peer.out = {bytes};
-        peer.in = {};
+        Transfer &out = peer.out, &in = peer.in;
+        peer.knows_size = false;
+        in.size = in.ciphered = in.moved = out.ciphered = out.moved = 0;
+        in.due = out.due = kSealedSizeBytes;
+        out.size = bytes;
+        out.cipher.seal(&out.size, sizeof out.size, out.records.data());
+        if (bytes > 0) seal_next(out);  // behind the size, so that a small piece takes one packet
         write_some(peer);
     }
 }
 
+void TcpExchange::seal_next(Transfer& out) {
+    const size_t bytes = out.next_bytes();
+    out.cipher.seal(piece(rank) + out.ciphered, bytes, &out.records[out.due]);
+    out.ciphered += bytes;
+    out.due += bytes + Cipher::kTagBytes;
+}
+
 void TcpExchange::write_some(Peer& peer) {
     Transfer& out = peer.out;
-    const size_t of_size = std::min(out.moved, sizeof out.size), of_piece = out.moved - of_size;
-    iovec parts[] = {{reinterpret_cast<std::byte*>(&out.size) + of_size, sizeof out.size - of_size},
-                     {piece(rank) + of_piece, out.size - of_piece}};
-    msghdr message{};
-    message.msg_iov = parts;
-    message.msg_iovlen = 2;
-    out.moved += moved_by(sendmsg(peer.socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL), peer.rank);
+    if (out.moved == out.due) {
+        out.moved = out.due = 0;
+        seal_next(out);
+    }
+    const ssize_t sent = ::send(peer.socket, &out.records[out.moved], out.due - out.moved, MSG_DONTWAIT | MSG_NOSIGNAL);
+    out.moved += moved_by(sent, peer.rank);
 }
 
 void TcpExchange::read_some(Peer& peer) {
     Transfer& in = peer.in;
-    const auto receive = [&](std::byte* to, size_t bytes) {
-        in.moved += moved_by(recv(peer.socket, to, bytes, MSG_DONTWAIT), peer.rank);
+    do {
+        in.moved += moved_by(recv(peer.socket, &in.records[in.moved], in.due - in.moved, MSG_DONTWAIT), peer.rank);
+        if (in.moved < in.due) return;
+        open_next(peer);
+    } while (in.ciphered == 0 && !in.done());  // the first bytes come with the size
+}
+
+void TcpExchange::open_next(Peer& peer) {
+    Transfer& in = peer.in;
+    const auto open = [&](size_t bytes, void* plain) {
+        if (!in.cipher.open(in.records.data(), bytes, plain)) throw broken(peer.rank, "bytes were altered on the way");
     };
-    if (in.moved < sizeof in.size)
-        receive(reinterpret_cast<std::byte*>(&in.size) + in.moved, sizeof in.size - in.moved);
-    if (in.moved < sizeof in.size || in.done()) return;
-    if (in.size > piece_bytes) throw ExchangeBroken("rank " + std::to_string(peer.rank) + " sent too large a piece");
-    const size_t of_piece = in.moved - sizeof in.size;
-    receive(piece(peer.rank) + of_piece, in.size - of_piece);
+    if (peer.knows_size) {
+        open(in.next_bytes(), piece(peer.rank) + in.ciphered);
+        in.ciphered += in.next_bytes();
+    } else {
+        open(sizeof in.size, &in.size);
+        if (in.size > piece_bytes) throw broken(peer.rank, "it sent too large a piece");
+        peer.knows_size = true;
+    }
+    in.moved = 0;
+    in.due = in.ciphered < in.size ? in.next_bytes() + Cipher::kTagBytes : 0;
 }
 
 void TcpExchange::wait() {

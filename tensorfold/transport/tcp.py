@@ -1,10 +1,14 @@
-"""The all-gather over a direct TCP connection between each two ranks."""
+"""The all-gather over a direct, encrypted TCP connection between each two ranks."""
 
 import contextlib
 import secrets
 import select
 import socket
 import time
+from typing import NamedTuple
+
+from nacl._sodium import ffi, lib
+from nacl.bindings import sodium_init
 
 from tensorfold._kernels import Exchange, TcpExchange
 from tensorfold.transport.meeting import Meeting
@@ -13,7 +17,19 @@ from tensorfold.transport.network import Network, family_of
 CONNECT_TIMEOUT_S = 5  # for each address
 TOKEN_BYTES = 16
 
-_Offer = tuple[bytes, list[tuple[str, int]]]  # a token, and where to bring it
+
+class _Offer(NamedTuple):
+    """From the lower rank of two to the higher, by way of the leader's encrypted channel."""
+
+    token: bytes  # it crosses in the clear, and only tells the listener who is calling
+    places: list[tuple[str, int]]
+    lowers_key: bytes  # for what that rank sends
+    highers_key: bytes
+
+    @classmethod
+    def at(cls, places: list[tuple[str, int]]) -> "_Offer":
+        keys = (secrets.token_bytes(TcpExchange.KEY_BYTES) for _ in range(2))
+        return cls(secrets.token_bytes(TOKEN_BYTES), places, *keys)
 
 
 def connect(meeting: Meeting) -> Exchange:
@@ -26,12 +42,9 @@ def connect(meeting: Meeting) -> Exchange:
             address: stack.enter_context(socket.create_server((address, 0), family=family_of(address)))
             for address in set().union(*addresses.values())
         }
-        offers = {
-            peer: (secrets.token_bytes(TOKEN_BYTES), [listeners[each].getsockname()[:2] for each in addresses[peer]])
-            for peer in higher
-        }
-        offered = meeting.share(offers, dict[int, _Offer])
-        peers = {peer: stack.enter_context(_dial(peer, *offered[peer][meeting.rank])) for peer in range(meeting.rank)}
+        made = {peer: _Offer.at([listeners[each].getsockname()[:2] for each in addresses[peer]]) for peer in higher}
+        taken = [offers[meeting.rank] for offers in meeting.share(made, dict[int, _Offer])[: meeting.rank]]
+        peers = {peer: stack.enter_context(_dial(peer, offer)) for peer, offer in enumerate(taken)}
         deadline_s = time.monotonic() + meeting.timeout_s
         while missing := [peer for peer in higher if peer not in peers]:
             ready, _, _ = select.select(list(listeners.values()), [], [], max(0, deadline_s - time.monotonic()))
@@ -39,20 +52,29 @@ def connect(meeting: Meeting) -> Exchange:
                 raise TimeoutError(f"rank {missing[0]} did not connect within {meeting.timeout_s:.0f} s")
             caller = stack.enter_context(ready[0].accept()[0])
             token = _read_token(caller)
-            peers |= {peer: caller for peer in missing if secrets.compare_digest(token, offers[peer][0])}
+            peers |= {peer: caller for peer in missing if secrets.compare_digest(token, made[peer].token)}
         for peer in peers.values():
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sockets = [peers[peer].detach() if peer in peers else -1 for peer in range(meeting.ranks)]
-    return TcpExchange(meeting.setup(meeting.private_region()), sockets)
+        keys = {peer: (offer.highers_key, offer.lowers_key) for peer, offer in enumerate(taken)}
+        keys |= {peer: (offer.lowers_key, offer.highers_key) for peer, offer in made.items()}
+        links = [(peer, peers[peer].detach(), *keys[peer]) for peer in sorted(peers)]
+    return TcpExchange(meeting.setup(meeting.private_region()), links, *_cipher_addresses())
 
 
-def _dial(peer: int, token: bytes, places: list[tuple[str, int]]) -> socket.socket:
-    for place in places:
+def _cipher_addresses() -> tuple[int, int]:
+    """Of libsodium's functions, which native code then calls without the GIL."""
+    sodium_init()  # which chooses the CPU's AES instructions
+    encrypt, decrypt = (ffi.addressof(lib, f"crypto_aead_aegis128l_{name}") for name in ("encrypt", "decrypt"))
+    return int(ffi.cast("uintptr_t", encrypt)), int(ffi.cast("uintptr_t", decrypt))
+
+
+def _dial(peer: int, offer: _Offer) -> socket.socket:
+    for place in offer.places:
         with contextlib.suppress(OSError):
             connection = socket.create_connection(place, CONNECT_TIMEOUT_S)
-            connection.sendall(token)
+            connection.sendall(offer.token)
             return connection
-    tried = " or ".join(address for address, _ in places)
+    tried = " or ".join(address for address, _ in offer.places)
     raise ConnectionError(f"rank {peer} can't be reached at {tried}. Let the hosts reach each other's TCP ports")
 
 
