@@ -120,6 +120,20 @@ def test_no_secret_is_on_a_command_line_in_an_environment_or_in_the_log(lab, tin
     assert invitations[1].environment["NCCL_DEBUG"] == "WARN"
 
 
+def test_the_lan_shows_neither_a_prompt_nor_its_activations(lab, tiny_model):
+    """Equal requests have equal steps and activations, so any that crossed in the clear would show twice."""
+    with Engine(tiny_model, hosts="a,b", ssh=lab.ssh) as engine, lab.watching("b") as segments:
+        for _ in range(2):
+            engine.generate(list(range(5, 45)), max_tokens=8, temperature=0, ignore_eos=True)
+    runs = {  # by their place in the stream, since TCP may send a segment again
+        (ports, sequence + at): payload[at : at + 32]
+        for ports, sequence, payload in segments
+        for at in range(len(payload) - 31)
+    }
+    assert len(runs) > 20_000
+    assert len(runs) - len(set(runs.values())) == 0
+
+
 def assert_fails_and_leaves_nothing(lab, server, pattern):
     assert server.process.wait(90) == 1
     assert re.search(pattern, server.log), server.log

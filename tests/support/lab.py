@@ -6,6 +6,7 @@ import os
 import secrets
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from tests.support.server import wait_for
 
 SUBNET = "10.71.0"
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33  # from Linux's headers
 
 
 def run(*command, **options):
@@ -112,6 +114,24 @@ class Lab(contextlib.AbstractContextManager):
             yield
         finally:
             run(*nft, "delete", "table", "inet", "cut")
+
+    @contextlib.contextmanager
+    def watching(self, name):
+        """Yields a list that gets, at the end, the TCP segments through that host's port on the switch.
+
+        Each is its two ports, its sequence number and its payload.
+        """
+        with contextlib.ExitStack() as stack:
+            with self.inside("switch"):
+                tap = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
+                tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20)
+                tap.bind((f"port-{name}", ETH_P_ALL))
+            yield (segments := [])
+            with contextlib.suppress(BlockingIOError):
+                while packet := tap.recv(1 << 17, socket.MSG_DONTWAIT):
+                    if packet[0] == 0x45 and packet[9] == socket.IPPROTO_TCP:  # IPv4, with a header of 20 bytes
+                        tcp = packet[20:]
+                        segments.append((tcp[:4], int.from_bytes(tcp[4:8]), tcp[4 * (tcp[12] >> 4) :]))
 
     @property
     def ssh(self):
