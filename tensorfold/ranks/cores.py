@@ -1,9 +1,9 @@
 """Shares a host's cores between its ranks."""
 
-import math
 import os
-from pathlib import Path
 from typing import NamedTuple
+
+from tensorfold.backends.cgroups import cpu_quota_cores
 
 SPIN_US = 2000  # outlasts the leader's turn on another rank's core; twice this halves two servers that share cores
 
@@ -21,17 +21,8 @@ def share_of_cores(rank: int, ranks: int, threads: int | None) -> CpuShare:
     With more threads than cores nobody spins, since the thread that it waits for needs its core.
     """
     cores = sorted(os.sched_getaffinity(0))
-    usable = min(len(cores), _cpu_quota_cores() or len(cores))
+    usable = min(len(cores), cpu_quota_cores() or len(cores))
     threads = threads or max(1, usable // ranks)
     pinned = cores if ranks * threads == len(cores) else []
     spin_us = SPIN_US if ranks * threads <= usable else 0
     return CpuShare(threads, pinned[rank * threads : (rank + 1) * threads], spin_us)
-
-
-def _cpu_quota_cores() -> int | None:
-    """A container's CPU limit (cgroup v2), if it has one."""
-    try:
-        quota_us, period_us = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota_us) / int(period_us))
-    except (OSError, ValueError):  # no limit reads as "max"
-        return None

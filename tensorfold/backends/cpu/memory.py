@@ -2,11 +2,12 @@
 
 import contextlib
 import mmap
-from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
+from tensorfold.backends.cgroups import memory_room_bytes
 from tensorfold.backends.device import HOST_RESERVED_SHARE, Memory, machine_id
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -45,19 +46,7 @@ def describe() -> Memory:
     return Memory(machine_id(), available_bytes(), HOST_RESERVED_SHARE)
 
 
-def available_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """What the host has free, or less if a container's limit (cgroup v2) is nearer."""
-    available = _field(proc / "meminfo", "MemAvailable:") * 1024
-    with contextlib.suppress(OSError):
-        own = Path((proc / "self/cgroup").read_text().rpartition("::/")[2].strip())
-        for group in (cgroups / name for name in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # no limit reads as "max"
-                reclaimable = sum(_field(group / "memory.stat", kind) for kind in ("active_file", "inactive_file"))
-                used = int((group / "memory.current").read_text()) - reclaimable
-                available = min(available, int((group / "memory.max").read_text()) - used)
-    return max(available, 0)
-
-
-def _field(table: Path, name: str) -> int:
-    words = table.read_text().split()
-    return int(words[words.index(name) + 1])
+def available_bytes() -> int:
+    """What the host has free, or less if a container's limit is nearer."""
+    free_bytes, room_bytes = psutil.virtual_memory().available, memory_room_bytes()
+    return free_bytes if room_bytes is None else min(free_bytes, room_bytes)
