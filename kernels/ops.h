@@ -46,6 +46,7 @@ void rms_norm(Cpu& cpu, int rows, Rows x, const float* weight, float epsilon, Ro
 // In place, each of `heads` heads that lie side by side from `first_column` on.
 void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int head_dim, const float* weight,
                 float epsilon);
+void scale_columns(Cpu& cpu, int rows, Rows x, const float* factors, Rows out);
 void gate(Cpu& cpu, int rows, Rows gates, Rows x, bool with_silu, float limit, Rows out);
 // Each position's cosines, then its sines, times `scale`.
 void rope_angles(Cpu& cpu, int rows, const int32_t* positions, const float* frequencies, float scale, Rows out);

@@ -8,7 +8,7 @@ import stat
 import pytest
 
 from tensorfold import Engine, StartError
-from tensorfold.ranks.fingerprint import NUMERICS_VERSION
+from tensorfold.ranks.arithmetic import CHANGES
 from tests.support.checkpoints import REAL_TEXT, SMALL_MODEL, save_model
 from tests.support.exactness import bits
 from tests.support.server import Server, wait_for, with_startup_code
@@ -114,11 +114,11 @@ def test_a_folder_that_goes_bad_does_not_stop_a_recovery(tiny_model, tmp_path):
         wait_for(lambda: "can't use" in server.log)
 
 
-def test_a_change_in_the_saved_bits_comes_with_a_new_numerics_version(tmp_path):
+def test_a_change_in_the_saved_bits_comes_with_a_new_arithmetic_version(tmp_path):
     """Or else pages from an older release would be read back as if this one had computed them."""
     ask(SMALL_MODEL, tmp_path, list(range(2, 302)), device="cpu")
     contents = b"".join(str(path.relative_to(tmp_path)).encode() + path.read_bytes() for path in files_in(tmp_path))
-    assert (NUMERICS_VERSION, hashlib.sha256(contents).hexdigest()[:16]) == (1, "32253107e5d495d1")
+    assert (CHANGES["cpu"], hashlib.sha256(contents).hexdigest()[:16]) == ([], "32253107e5d495d1")
 
 
 def test_a_folder_that_cannot_be_made_is_named(tiny_model):

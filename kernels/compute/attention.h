@@ -2,6 +2,8 @@
 // stop at its own position, so its bits don't depend on the queries beside it or on later rows.
 #pragma once
 
+#include <type_traits>
+
 #include "../path.h"
 #include "tile.h"
 
@@ -18,10 +20,16 @@ void store_key_value_as(const float* key, const float* value, int head_dim, int 
     auto* value_row = head_page + key_elements(head_dim) + page_row * kPanelWidth;
     for (int first = 0; first < head_dim; first += kPanelWidth) {
         const int count = least(kPanelWidth, head_dim - first);
+        Vec keys = keep_first(count, load(key + first), 0.0f), values = keep_first(count, load(value + first), 0.0f);
+        if constexpr (std::is_same_v<Kv, F16>) {
+            // Rows that a value is out of reach of may multiply it by zero, which NaN survives, so its key takes it.
+            keys = if_fits_f16(values, keys, splat(__builtin_nanf("")));
+            values = if_fits_f16(values, values, splat(0.0f));
+        }
         typename Kv::Stored rounded[kPanelWidth];
-        Kv::write(rounded, keep_first(count, load(key + first), 0.0f));
+        Kv::write(rounded, keys);
         for (int i = 0; i < count; ++i) head_page[(first + i) * kPageRows + page_row] = rounded[i];
-        Kv::write(value_row + first * kPageRows, keep_first(count, load(value + first), 0.0f));
+        Kv::write(value_row + first * kPageRows, values);
     }
 }
 

@@ -165,6 +165,11 @@ void bind_rowwise(nb::class_<Recording>& type) {
                      norm_heads(cpu, rows, x, first_column, heads, head_dim, weight.data(), epsilon);
                  });
              })
+        .def("scale",
+             [](Recording& program, OwnedRows x, Floats factors, OwnedRows out) {
+                 program.fits(x, out.width), program.fits(out, x.width), require_weights(factors, x.width);
+                 program.append([=](Cpu& cpu, int rows) { scale_columns(cpu, rows, x, factors.data(), out); });
+             })
         .def("gate",
              [](Recording& program, OwnedRows gates, OwnedRows x, bool with_silu, float limit, OwnedRows out) {
                  program.fits(gates, x.width), program.fits(x, out.width), program.fits(out, x.width);

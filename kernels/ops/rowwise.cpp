@@ -25,6 +25,12 @@ void norm_heads(Cpu& cpu, int rows, Rows x, int first_column, int heads, int hea
     });
 }
 
+void scale_columns(Cpu& cpu, int rows, Rows x, const float* factors, Rows out) {
+    cpu.each_row(rows, x.width, [&](int row) {
+        for (int i = 0; i < x.width; ++i) row_of(out, row)[i] = row_of(x, row)[i] * factors[i];
+    });
+}
+
 void gate(Cpu& cpu, int rows, Rows gates, Rows x, bool with_silu, float limit, Rows out) {
     cpu.each_row(rows, 2 * x.width, [&](int row) {
         cpu.path.gate(row_of(gates, row), row_of(x, row), with_silu, limit, x.width, row_of(out, row));

@@ -62,7 +62,7 @@ struct Register {
         return load_f16(&half);
     }
 
-    // Rounds to nearest, ties to even. `a` is within float16's range, or NaN.
+    // Rounds to nearest, ties to even. `a` rounds to a finite float16, or is NaN.
     static void store_f16(uint16_t* to, float a) {
         const uint32_t sign = bits(a) >> 16 & 0x8000;
         const uint32_t magnitude = bits(a) & 0x7fffffff;

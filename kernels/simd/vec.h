@@ -71,9 +71,14 @@ TF_INLINE void store(float* to, const Vec& a) {
         Register::store(to + i * Register::kLanes, a.part[i]);
 }
 
-// Saturates, so that one outlier doesn't become an infinity in the cache.
+// `yes` in the lanes where `a` rounds to a finite float16.
+TF_INLINE Vec if_fits_f16(const Vec& a, const Vec& yes, const Vec& no) {
+    return if_less(max(splat(0.0f) - a, a), splat(65520.0f), yes, no);
+}
+
+// What doesn't fit becomes NaN, which fails the request. An infinite key might only weigh nothing, and go unnoticed.
 TF_INLINE void store_f16(uint16_t* to, const Vec& a) {
-    const Vec bounded = min(splat(65504.0f), max(splat(-65504.0f), a));
+    const Vec bounded = if_fits_f16(a, a, splat(__builtin_nanf("")));
     TF_UNROLL for (int i = 0; i < kRegisters; ++i)
         Register::store_f16(to + i * Register::kLanes, bounded.part[i]);
 }

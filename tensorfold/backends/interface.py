@@ -119,6 +119,9 @@ class Backend(Protocol):
     def norm_heads(self, x: Rows, heads: range, head_dim: int, weight: Vector, epsilon: float) -> None:
         """An RMS norm of each of these heads of `x`, in place."""
 
+    def scale(self, x: Rows, factors: Vector) -> Rows:
+        """Each column times its factor."""
+
     def gate(self, gates: Rows, x: Rows, *, with_silu: bool, limit: float | None = None) -> Rows:
         """silu(gates) * x, or sigmoid(gates) * x. `limit` caps the gates, and x on both sides."""
 

@@ -50,6 +50,7 @@ class Formation:
     intake: Intake
     plan: MemoryPlan
     lanes: Lanes
+    arithmetic: dict[str, int]
     schedule: Callable[[Stepper], Scheduler]
 
 
@@ -95,7 +96,7 @@ def form(settings: Settings, served: Served, group: RankGroup, announce: Announc
         served.end_tokens,
         served.defaults,
     )
-    return Formation(group, intake, plan, lanes, schedule)
+    return Formation(group, intake, plan, lanes, fingerprint.arithmetic, schedule)
 
 
 def _plan(settings: Settings, models: list[ModelFiles], group: RankGroup, shares: Sequence[float]) -> MemoryPlan:

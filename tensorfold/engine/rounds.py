@@ -18,6 +18,11 @@ from tensorfold.ranks.step import DiskWork, Outcome, Part, Restored
 
 log = logging.getLogger(__name__)
 
+NOT_NUMBERS = (
+    "The model's logits are not numbers. Either a key or value is past float16's range, which only a GPU's bfloat16 "
+    "cache would hold, or the weights are damaged."
+)
+
 
 class Rounds:
     """It outlasts the ranks: it holds every request's tokens, and hands them to each new formation."""
@@ -130,7 +135,7 @@ class Rounds:
         if progress.finish_reason == "error" and (failure := progress.job.guide and progress.job.guide.failure):
             return self._fail(generation, failure)
         if progress.finish_reason == "error" or not all(math.isfinite(pick.logprob or 0) for pick in picks):
-            return self._fail(generation, TensorFoldError("The model's logits are not numbers. Check its weights."))
+            return self._fail(generation, TensorFoldError(NOT_NUMBERS))
         if progress.finish_reason == "length" and progress.job in self._cut_short:
             return self._fail(generation, self._no_longer_fits())
         self._time_tokens(generation, choice)

@@ -11,6 +11,7 @@ from tensorfold.models.checkpoint import Checkpoint
 from tensorfold.models.config import read_spec
 from tensorfold.models.families import unused_kinds, with_draft_head
 from tensorfold.models.footprint import footprint_of
+from tensorfold.models.layers.cache_scales import has_cache_scales
 from tensorfold.models.spec import ModelSpec
 from tensorfold.models.weight_files import unused_files
 
@@ -27,6 +28,7 @@ def spec_for(
     spec = replace(
         read_spec(folder, settings.context), quantize=settings.quantize, fp8_cache=settings.kv_dtype == "fp8"
     )
+    spec = replace(spec, scaled_cache=spec.fp8_cache and has_cache_scales(checkpoint))
     if is_drafter and spec.delta_rule:
         raise StartError(
             f"--drafter {settings.drafter} has recurrent layers, which a drafter can't. "

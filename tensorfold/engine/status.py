@@ -33,6 +33,7 @@ def status_of(switchboard: Switchboard) -> dict[str, Any]:
         "switching_to": switching_to,
         "switch_failure": switchboard.switch_failure,
         "max_model_len": formation.plan.context if formation else None,
+        "arithmetic": formation.arithmetic if formation else None,
         "ranks": [_rank(member, group.transport) for member in group.members] if group else [],
         "links": _links(group) if group else [],
         "pages": {"total": pool.total, "free": pool.free, "cached": pool.cached, "live": pool.live},

@@ -69,6 +69,7 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     quantize: str | None = None
     fp8_cache: bool = False
     draft_head: bool = False
+    scaled_cache: bool = False  # an FP8 cache, and a checkpoint with scales for it
 
 
 class WeightFile(msgspec.Struct, frozen=True):

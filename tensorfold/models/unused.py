@@ -7,7 +7,8 @@ from tensorfold.models.tensor_names import VISION_PREFIXES
 
 _KINDS_BY_SUFFIX = {
     (".input_scale", ".input_global_scale", ".q_scale"): "activation scales: activations aren't quantized",
-    (".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"): "KV cache scales: this cache doesn't apply them",
+    (".k_scale", ".v_scale", ".kv_scale"): "KV cache scales: only --kv-dtype fp8 needs them, if they have no biases",
+    (".k_bias", ".v_bias"): "KV cache biases: keys and values are cached with their means",
     (".rotary_emb.inv_freq",): "RoPE frequencies: they are computed from config.json",  # as transformers does
 }
 

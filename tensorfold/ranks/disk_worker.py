@@ -105,4 +105,10 @@ class DiskWorker:
         return Restored(len(pages), more_may_come)
 
     def _read(self, name: str) -> list[bytes] | None:
-        return self._unwritten.get(name) or self._files.read(name)
+        heads = self._unwritten.get(name) or self._files.read(name)
+        return None if heads and self._caches[0].kind == "page" and any(map(_may_be_clamped, heads)) else heads
+
+
+def _may_be_clamped(head: bytes) -> bool:
+    """Release 0.1.0 stored what was past float16's range as its largest number, under the names that we use."""
+    return bool(((np.frombuffer(head, np.uint16) & 0x7FFF) == 0x7BFF).any())

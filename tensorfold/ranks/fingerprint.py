@@ -9,11 +9,11 @@ from tensorfold.backends.device import Device
 from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.errors import StartError
 from tensorfold.models.spec import ModelFiles
+from tensorfold.ranks.arithmetic import arithmetic_of
 from tensorfold.ranks.build import build_id
 from tensorfold.ranks.step import DRAFTER, TARGET, Capacity
 
 LAYOUT_VERSION = 1  # raise it when steps, shards or pages change their meaning
-NUMERICS_VERSION = 1  # raise it when any backend's bits or page layout change: it keys pages on disk
 _OF_DEVICE = "kv_dtype", "backend", "architecture", "toolchain"
 
 
@@ -34,6 +34,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     backend: str
     architecture: str
     toolchain: str
+    arithmetic: dict[str, int]
 
     @classmethod
     def of_this_process(
@@ -57,6 +58,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
             backend=device.backend,
             architecture=device.architecture,
             toolchain=device.toolchain,
+            arithmetic=arithmetic_of(device.backend, spec),
         )
 
     @property
@@ -67,7 +69,12 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def numerics_digest(self) -> str:
         """Of all that a page's bits depend on, besides its tokens."""
         model = self.checkpoint_digest, self.config_digest, self.page_rows
-        return _digest((NUMERICS_VERSION, *model, *(getattr(self, field) for field in _OF_DEVICE)))
+        device = (getattr(self, field) for field in _OF_DEVICE)
+        # A setting counts from its second version, so that until then its pages keep their names.
+        settings = [
+            (name, version) for name, version in self.arithmetic.items() if name != self.backend and version > 1
+        ]
+        return _digest((self.arithmetic[self.backend], *model, *device, *settings))
 
     def require_same(self, other: "Fingerprint", other_name: str) -> None:
         for field in self.__struct_fields__:

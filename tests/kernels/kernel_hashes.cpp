@@ -171,7 +171,7 @@ int main() {
         trial.rowwise();
         trial.attention_over(64, 4, Number::f16);
         trial.attention_over(20, 1e-4f, Number::f16);  // float16's subnormals
-        trial.attention_over(128, 1e5f, Number::f16);  // past its range
+        trial.attention_over(128, 2e4f, Number::f16);  // near its end
         trial.attention_over(32, 1, Number::e4m3);
         trial.recurrence({18, 21, 4, 1, 0});
         trial.recurrence({32, 32, 4, 32, -5});

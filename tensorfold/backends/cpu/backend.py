@@ -202,6 +202,11 @@ class CpuBackend(StoreSizes):
     def norm_heads(self, x: CpuRows, heads: range, head_dim: int, weight: Floats, epsilon: float) -> None:
         self._program.norm_heads(x.native, heads.start * head_dim, len(heads), head_dim, weight, epsilon)
 
+    def scale(self, x: CpuRows, factors: Floats) -> CpuRows:
+        out = self.new_rows(x.width)
+        self._program.scale(x.native, factors, out.native)
+        return out
+
     def gate(self, gates: CpuRows, x: CpuRows, *, with_silu: bool, limit: float | None = None) -> CpuRows:
         out = self.new_rows(x.width)
         self._program.gate(gates.native, x.native, with_silu, limit or math.inf, out.native)

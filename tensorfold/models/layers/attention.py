@@ -1,8 +1,12 @@
 """Grouped-query attention over sharded pages."""
 
-from tensorfold.backends.interface import Rows
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorfold.backends.interface import Rows, Vector
 from tensorfold.backends.shapes import ALL_KEYS
 from tensorfold.models.layers.basic import Context, OutputProjection
+from tensorfold.models.layers.cache_scales import CacheScales, factors_by_head, read_cache_scales
 from tensorfold.models.shard import Projection, Shard
 from tensorfold.models.shares import owned, rows_of
 
@@ -25,6 +29,8 @@ class Attention:
             for norm, which in normed.items()
             if spec.head_norms
         ]
+        scales = read_cache_scales(shard, name, spec.kv_heads)
+        self._into_cache, self._out_of_cache = _cache_factors(shard, scales) if scales else (None, None)
 
     def __call__(self, x: Rows, context: Context) -> Rows:
         backend, spec, heads = self._backend, self._spec, self._heads
@@ -33,13 +39,33 @@ class Attention:
             backend.norm_heads(inputs, normed, spec.head_dim, weight, spec.norm_epsilon)
         qkv_width = (heads.owned + 2 * heads.kv_heads) * spec.head_dim
         qkv = backend.columns(inputs, 0, qkv_width)
+        if spec.scaled_cache:
+            qkv = backend.scale(qkv, self._into_cache)
         out = backend.attention(
             qkv, context.angles, heads, spec.head_dim, self._pages.store, spec.fp8_cache, context.batch
         )
+        if spec.scaled_cache:
+            out = backend.scale(out, self._out_of_cache)
         if spec.attention_gate:
             gates = backend.columns(inputs, qkv_width, qkv_width + heads.owned * spec.head_dim)
             out = backend.gate(gates, out, with_silu=False)
         return self._output(backend.gather(out, self._bounds))
+
+
+def _cache_factors(shard: Shard, scales: CacheScales) -> tuple[Vector, Vector]:
+    """For attention's input and its output. A query takes on the scale that its keys lose, so scores are unchanged."""
+    spec, split, rank = shard.spec, shard.layout.attention, shard.backend.rank
+    kv_heads = list(split.kv_heads(rank))
+    of_queries = [head * spec.kv_heads // spec.query_heads for head in owned(split.bounds, rank)]
+
+    def of_inputs() -> NDArray[np.float32]:
+        keys, values = scales.keys(), scales.values()
+        return np.concatenate([keys[of_queries], 1 / keys[kv_heads], 1 / values[kv_heads]])
+
+    return (
+        factors_by_head(shard, len(of_queries) + 2 * len(kv_heads), spec.head_dim, of_inputs),
+        factors_by_head(shard, len(of_queries), spec.head_dim, lambda: scales.values()[of_queries]),
+    )
 
 
 def _queries_and_gates(shard: Shard, name: str) -> tuple[list[Projection], list[Projection]]:

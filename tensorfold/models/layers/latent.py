@@ -8,6 +8,7 @@ from tensorfold.backends.interface import Rows
 from tensorfold.backends.shapes import PAGE_ROWS
 from tensorfold.models.derived import rearranged
 from tensorfold.models.layers.basic import Context, OutputProjection, RmsNorm
+from tensorfold.models.layers.cache_scales import factors_by_head, read_cache_scales
 from tensorfold.models.shard import Projection, Shard
 from tensorfold.models.shares import owned, rows_of
 from tensorfold.models.spec import Latent
@@ -82,6 +83,9 @@ class LatentAttention:
         self._indexer = None if layer in latent.reusing_layers else _Indexer(shard, f"{name}.indexer", latent)
         page_bytes = backend.shared_page_bytes(PAGE_ROWS, latent.rank, spec.fp8_cache)
         self._pages = shard.cache("page", split.heads(backend.rank).kv_heads, page_bytes)
+        if scales := read_cache_scales(shard, name, 1):  # a latent is key and value at once, and takes the key's
+            self._into_cache = factors_by_head(shard, 1, latent.rank, lambda: 1 / scales.keys())
+            self._out_of_cache = factors_by_head(shard, 1, len(self._heads) * latent.rank, scales.keys)
 
     def __call__(self, x: Rows, context: Context) -> Rows:
         backend = self._backend
@@ -96,8 +100,12 @@ class LatentAttention:
         if self._indexer is not None:
             context.pools = self._indexer(x, low_rank_queries, context)
         queries = backend.banked_linear(backend.linear(low_rank_queries, self._queries), self._down)
+        if spec.scaled_cache:
+            queries, latents = backend.scale(queries, self._out_of_cache), backend.scale(latents, self._into_cache)
         cache = self._pages.store, spec.fp8_cache
         mixed = backend.latent_attention(
             queries, latents, context.pools, latent.sparsity, 1 / math.sqrt(spec.head_dim), *cache, context.batch
         )
+        if spec.scaled_cache:
+            mixed = backend.scale(mixed, self._out_of_cache)
         return backend.banked_linear(mixed, self._up)
