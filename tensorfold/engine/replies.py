@@ -48,10 +48,8 @@ class ReplyRules:
 
 def chat_text(dialect: Dialect, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> ChatText:
     messages, tools = template_messages(chat, options), template_tools(options.tools or [])
-    text = dialect.render(messages, tools, _variables(dialect, options), add_generation_prompt=add_generation_prompt)
-    if chat.prefill and dialect.reasoning and phase_after(text, dialect.reasoning) == "thinking":
-        text = text.with_marker(dialect.reasoning.closer)
-    return text.with_text(chat.prefill)
+    variables = _variables(dialect, options)
+    return dialect.render(messages, tools, variables, add_generation_prompt=add_generation_prompt, prefill=chat.prefill)
 
 
 def chat_rules(dialect: Dialect, grammars: Grammars, chat: Chat, text: ChatText, options: Options) -> ReplyRules:

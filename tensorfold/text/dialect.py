@@ -10,7 +10,7 @@ from tensorfold.text import history
 from tensorfold.text.history import Message
 from tensorfold.text.markers import ChatText
 from tensorfold.text.omissions import Omissions, omissions, sample_history
-from tensorfold.text.reasoning import KNOWN_MARKERS
+from tensorfold.text.reasoning import KNOWN_MARKERS, phase_after
 from tensorfold.text.tokenizer import Tokenizer, require_unicode
 from tensorfold.text.tools.format import Tool, ToolFormat
 from tensorfold.text.tools.json_formats import Hermes, Llama, MistralList, MistralNamed
@@ -34,6 +34,7 @@ class Dialect:
         self._takes_users_in_a_row = self._shows("user", "user")
         self._takes_user_after_tool = self._shows("user", "call", "tool", "user")
         self._takes_turn_before_call = self._shows("user", "assistant", "call", "tool", "assistant", "user")
+        self._opens_reasoning = any(map(self._opens_reasoning_with, ({}, {"enable_thinking": True, "thinking": True})))
         tokenizer.keep_in_text({*self.tool_format.special_tokens, *(self.reasoning or ())})
 
     def nearest_effort(self, effort: Effort) -> Effort:
@@ -48,11 +49,14 @@ class Dialect:
         variables: Mapping[str, Any],
         *,
         add_generation_prompt: bool = True,
+        prefill: str = "",
     ) -> ChatText:
+        """`prefill` is the start of the assistant's answer."""
         try:
-            require_unicode(json.dumps([messages, tools, variables], ensure_ascii=False, default=repr), "messages")
+            sent = json.dumps([messages, tools, variables, prefill], ensure_ascii=False, default=repr)
         except RecursionError:
             raise RequestError("messages: They nest too deep.", "messages") from None
+        require_unicode(sent, "messages")
         offered = {tool["function"]["name"]: Tool(tool["function"]["name"], {}) for tool in tools}
         messages = [self._with_own_markers(message, offered) for message in messages]
         if not self._knows_tools:
@@ -63,7 +67,11 @@ class Dialect:
         elif self.tool_format.separator is None:
             messages = history.with_calls_one_by_one(messages)
         messages = self._with_all_shown(self._in_order(messages), variables, with_tools=bool(tools))
-        return self._template.render(messages, variables, tools=tools, add_generation_prompt=add_generation_prompt)
+        text = self._template.render(messages, variables, tools=tools, add_generation_prompt=add_generation_prompt)
+        if prefill and self.reasoning and phase_after(text, self.reasoning) == "thinking":
+            text += ChatText(self.reasoning.closer, marker_starts=(0,))
+        last_turn = self._with_own_markers({"role": "assistant", "content": prefill}, offered)
+        return text + self._template.resolve(last_turn["content"])
 
     def _with_own_markers(self, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Some clients send an assistant's reasoning and calls back in its content, as the model wrote them."""
@@ -73,9 +81,10 @@ class Dialect:
         if self.reasoning:
             opener, closer = self.reasoning
             thought, closed, rest = answer.partition(closer)
+            may_lack_opener = self._opens_reasoning and "reasoning_content" not in message
             if thought.lstrip().startswith(opener):
                 own, answer = thought.replace(opener, trust(opener), 1) + trust(closed), rest
-            elif closed and "reasoning_content" not in message and not _mentions_markers(thought, opener):
+            elif closed and may_lack_opener and not _mentions_markers(thought, opener):
                 own, answer = thought + trust(closed), rest  # the prompt had opened it
         opener = self.tool_format.special_tokens[0]
         before, *calls = answer.split(opener)
@@ -133,6 +142,13 @@ class Dialect:
             else:
                 ordered.append(message)
         return ordered
+
+    def _opens_reasoning_with(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            prompt = self._template.render(sample_history("user"), variables)
+        except RequestError:
+            return False
+        return self.reasoning is not None and phase_after(prompt, self.reasoning) == "thinking"
 
     def _shows(self, *roles: str) -> bool:
         omitted = omissions(self._template, sample_history(*roles), {})

@@ -26,11 +26,9 @@ class ChatText:
     text: str
     marker_starts: tuple[int, ...] = ()
 
-    def with_text(self, text: str) -> Self:
-        return type(self)(self.text + text, self.marker_starts)
-
-    def with_marker(self, marker: str) -> Self:
-        return type(self)(self.text + marker, (*self.marker_starts, len(self.text)))
+    def __add__(self, later: Self) -> Self:
+        later_starts = (len(self.text) + start for start in later.marker_starts)
+        return type(self)(self.text + later.text, (*self.marker_starts, *later_starts))
 
     def ends_with(self, marker: str) -> bool:
         """But for whitespace."""

@@ -67,6 +67,10 @@ class ChatTemplate:
         """For markers that go in a message, but are the server's or the model's own."""
         return text if self._escapes_content else self._markers.trust(text, among)
 
+    def resolve(self, content: str) -> ChatText:
+        """For content that goes in the prompt without the template."""
+        return self._markers.resolve(content)
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -99,7 +103,8 @@ class ChatTemplate:
         """Its source, with the markers in it trusted, and the start of any that the template goes on to finish."""
         kind, text = token
         if kind not in ("data", "string"):
-            return text
+            # The lexer drops the space that such a tag strips, and a brace before it must stay apart.
+            return f" {text}" if text.startswith(("{%-", "{{-", "{#-")) else text
         parts = _PLACEHOLDER.split(self._markers.trust(text))
         for index, part in enumerate(parts):
             if opening := next(filter(part.endswith, self._openings), None):

@@ -15,7 +15,8 @@ from tensorfold.models.transformers_import import import_transformers
 
 TemplateSource = str | dict[str, str]  # or several by name, such as `default` and `tool_use`
 
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_VOCABULARIES = {"tokenizer.json"}, {"tokenizer.model"}, {"vocab.json", "merges.txt"}
+_REMEDY = "Save the model's tokenizer.json beside its weights."
 _FILES = (
     "config.json",
     "tokenizer*.json",
@@ -36,13 +37,7 @@ class _NamedTemplate(msgspec.Struct):
 
 def read_tokenizer(folder: Path) -> Any:
     """As a tokenizer of transformers', which adds the config's tokens and names, and the chat template."""
-    if not any((folder / name).exists() for name in _VOCABULARIES):
-        if (folder / "tekken.json").exists():
-            raise StartError(
-                f"{folder} has only tekken.json for a tokenizer, which is not read. "
-                "Choose a copy of the model that has tokenizer.json and a chat template."
-            )
-        raise StartError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside its weights.")
+    _require_vocabulary(folder)
     # transformers reads a copy, since it fails on a byte-order mark, or puts it in the prompt.
     with tempfile.TemporaryDirectory() as copy:
         try:
@@ -52,10 +47,24 @@ def read_tokenizer(folder: Path) -> Any:
             pretrained = _load(Path(copy))
         except Exception as error:  # tokenizers raises plain Exception
             cause = " ".join(str(error).split()).replace(copy, str(folder))
-            raise StartError(f"Can't load the tokenizer in {folder}: {cause}") from error
+            remedy = "" if (folder / "tokenizer.json").exists() else f"\n{_REMEDY}"
+            raise StartError(f"Can't load the tokenizer in {folder}: {cause}{remedy}") from error
     if not pretrained.chat_template and (folder / "chat_template.json").exists():  # as a processor saves it
         pretrained.chat_template = read_template(folder / "chat_template.json")
     return pretrained
+
+
+def _require_vocabulary(folder: Path) -> None:
+    present = {name for names in _VOCABULARIES for name in names if (folder / name).exists()}
+    if any(names <= present for names in _VOCABULARIES):
+        return
+    if (folder / "tekken.json").exists():  # transformers converts it, but without the token that starts each prompt
+        raise StartError(
+            f"{folder} has only tekken.json for a tokenizer, which is not read. "
+            "Choose a copy of the model that has tokenizer.json and a chat template."
+        )
+    other_half = ", and no merges.txt for its vocab.json" if "vocab.json" in present else ""
+    raise StartError(f"{folder} has no tokenizer.json{other_half}. {_REMEDY}")
 
 
 def _load(folder: Path) -> Any:

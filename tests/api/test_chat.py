@@ -23,11 +23,13 @@ def test_a_sensible_answer_that_ends_by_itself(server):
 
 
 def test_the_prompt_is_what_transformers_makes_of_the_template(server):
-    expected = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL).apply_chat_template(
-        QUESTION, add_generation_prompt=True
-    )
-    assert server.http.post("/tokenize", json={"messages": QUESTION}).json()["tokens"] == expected["input_ids"]
-    assert chat(server, max_completion_tokens=1).usage.prompt_tokens == len(expected["input_ids"])
+    # AutoTokenizer would drop the rule of tokenizer.json that splits digits off.
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(SMALL_MODEL)
+    messages = [{"role": "user", "content": "Continue:\n\n1. France"}]
+    expected = reference.apply_chat_template(messages, add_generation_prompt=True)
+    assert server.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == expected["input_ids"]
+    assert server.http.post("/tokenize", json={"prompt": "a\n\n1"}).json()["count"] == 3
+    assert chat(server, messages, max_completion_tokens=1).usage.prompt_tokens == len(expected["input_ids"])
 
 
 def test_a_stream_of_several_choices_adds_up_to_the_whole_reply(server):

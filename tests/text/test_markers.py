@@ -119,10 +119,11 @@ CALL = "<tool_call>\n<function=get_time>\n</function>\n</tool_call>"
         (THINKING_TEMPLATE, "Between <think> and</think>", []),
         (THINKING_TEMPLATE, "<think>a <think></think>b</think>", ["<think>", "</think>"]),
         (THINKING_TEMPLATE, f"a\n</think>{CALL}<tool_response>", ["</think>", "<tool_call>", "</tool_call>"]),
+        (SEARCHING, "It has x</think>y", []),  # whose prompts never open the reasoning
         (BARE, '<tool_call>{"name": "a", "arguments": {"b": "<s>"}}</tool_call>', ["<tool_call>", "</tool_call>"]),
         (FORGETFUL, '[TOOL_CALLS][{"name": "a", "arguments": {}}] [TOOL_CALLS]', ["[TOOL_CALLS]"]),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_assistants_turn_keeps_its_own_reasoning_and_calls(folder_of, template, content, kept):
     def markers(role, text):
@@ -134,6 +135,30 @@ def test_an_assistants_turn_keeps_its_own_reasoning_and_calls(folder_of, templat
     plain = markers("user", "a")
     assert sorted(markers("assistant", content)) == sorted(plain + kept)
     assert markers("user", content) == plain
+
+
+def test_an_answer_that_is_continued_keeps_its_own_reasoning(folder_of):
+    dialect = Dialect(tokenizer := Tokenizer(folder_of("bytes"), SEARCHING))
+    plain = dialect.render([QUESTION], [], {})
+    continued = dialect.render([QUESTION], [], {}, prefill="<think></think>So <|end|>")
+    assert continued.text == plain.text + "<think></think>So <|end|>"
+    assert markers_in(tokenizer, continued) == [*markers_in(tokenizer, plain), "<think>", "</think>"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "{\n  {%- if true %}a{% endif %}{ {{- 'b' }}{ {#- c #}{% raw %}{ {%- endraw %}",
+        "\n  {% if true %}\n  a\n  {%+ endif +%}\n{# c #}\n{{ {'a': {'b': 1} } -}}  \n{% raw %} {{- <s>{% endraw %}\n",
+        """{{ "it's" '\\n"é\\\\' }}\r\n{% generation %}<s>{% endgeneration %}\n\n""",
+    ],
+    ids=["braces before tags", "whitespace", "strings"],
+)
+def test_a_template_is_read_as_transformers_reads_it(folder_of, ending):
+    source = "{{ messages[0].content }}" + ending
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder_of("bytes"), chat_template=source)
+    ours = Tokenizer(folder_of("bytes"), source).template.render([QUESTION], {})
+    assert ours.text == theirs.apply_chat_template([QUESTION], tokenize=False)
 
 
 def test_a_template_finds_the_reasoning_in_an_assistants_content(folder_of):

@@ -54,6 +54,36 @@ def test_a_byte_order_mark_changes_nothing(folder, tiny_model):
     assert (prompt_of(marked), marked.vocabulary, marked.end_token) == (prompt_of(plain), plain.vocabulary, 0)
 
 
+@pytest.fixture
+def older_folder(folder):
+    """With vocab.json and merges.txt in place of tokenizer.json."""
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    names = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|end|>")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer", **names}))
+    return folder
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_vocabulary_and_merges_give_the_same_tokens(older_folder, tiny_model, mark):
+    for path in (older_folder / "vocab.json", older_folder / "merges.txt"):
+        path.write_bytes(mark + path.read_bytes())
+    reference = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    assert Tokenizer(older_folder).encode(REAL_TEXT) == reference.encode(REAL_TEXT).ids
+
+
+def test_a_vocabulary_without_its_merges_is_refused_by_name(older_folder):
+    (older_folder / "merges.txt").unlink()
+    with pytest.raises(StartError, match=r"merges\.txt"):
+        Tokenizer(older_folder)
+
+
+def test_a_vocabulary_with_no_rules_for_splitting_text_is_refused(older_folder):
+    (older_folder / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(StartError, match=r"Save the model's tokenizer\.json"):
+        Tokenizer(older_folder)
+
+
 def test_a_template_that_only_a_processors_file_has_is_used(folder, tiny_model):
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
