@@ -8,3 +8,5 @@ def target(request, monkeypatch):
     request.param.set_up(monkeypatch)
     yield request.param
     request.param.check_guards()
+    if mark := request.node.get_closest_marker("kernels"):
+        request.param.check_launched(mark.args)

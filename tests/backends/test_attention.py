@@ -7,15 +7,7 @@ import pytest
 import torch
 
 from tensorfold.backends.shapes import QueryHeads
-from tests.support.backend import GPU_TARGETS, Cuda, assert_same_bits, rounded, run_lanes
-
-
-@pytest.fixture(autouse=True)
-def short_strands(target, monkeypatch):
-    """The interpreter is too slow for 16K keys, so there strands come round again after 128."""
-    if target.is_slow:
-        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.SPAN_KEYS", 64)
-        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.STRANDS", 2)
+from tests.support.backend import CUDA_TARGETS, Cuda, assert_same_bits, rounded, run_lanes
 
 
 def attend(backend, sequences, heads, kv_heads, chunk_rows, frequencies=None, fp8=False):
@@ -62,12 +54,13 @@ def in_float64(target, qkv, heads, kv_heads, frequencies, last_rows, fp8=False):
         (256, QueryHeads(3, 2, 0)),
     ],
 )
+@pytest.mark.kernels("_rotate_and_store", "_attend")
 def test_attention_is_right_whatever_the_chunks_lanes_pages_and_threads(target, head_dim, heads):
-    rows = 150 if target.is_slow else 550  # past a block of keys, or a span
+    rows = 550  # past a span of keys
     qkv = random_rows(target, rows, heads, 2, head_dim)
     [expected] = attend(target.reference(), [qkv], heads, 2, [rows])
     exact = in_float64(target, qkv, heads, 2, [0.0] * (head_dim // 2), rows)
-    np.testing.assert_allclose(expected, exact, atol=target.attention_error)
+    np.testing.assert_allclose(expected, exact, target.rounding, target.attention_error)
 
     assert_same_bits(attend(target.lone(threads=3), [qkv], heads, 2, [23])[0], expected)
     for lane in attend(target.lone(threads=2), [qkv[:9], qkv, qkv[:5]], heads, 2, [1, 131, 3]):
@@ -104,32 +97,35 @@ def test_nan_reaches_no_earlier_row_and_no_other_lane(target, column):
     assert_same_bits(first[:5], second[:5])
 
 
-@pytest.mark.parametrize("target", GPU_TARGETS, indirect=True)
-def test_a_history_that_goes_round_the_strands(target):
-    heads = QueryHeads(2, 2, 0)
-    qkv = random_rows(target, 17_000, heads, 1, 64)
-    [whole], [split] = (attend(target.lone(), [qkv], heads, 1, [chunk_rows]) for chunk_rows in (4000, 100))
+@pytest.mark.parametrize("target", CUDA_TARGETS, indirect=True)
+def test_a_history_that_goes_round_the_strands(target, monkeypatch):
+    heads, rows, chunk_sizes = QueryHeads(2, 2, 0), 17_000, (4000, 100)
+    if target.emulated:  # which is too slow for 16K keys
+        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.SPAN_KEYS", 64)
+        monkeypatch.setattr("tensorfold.backends.cuda.kernels.attention.STRANDS", 2)
+        rows, chunk_sizes = 400, (400, 23)
+    qkv = random_rows(target, rows, heads, 1, 64)
+    [whole], [split] = (attend(target.lone(), [qkv], heads, 1, [chunk_rows]) for chunk_rows in chunk_sizes)
     assert_same_bits(split, whole)
     np.testing.assert_allclose(
         whole[-4:], in_float64(target, qkv, heads, 1, [0.0] * 32, 4), atol=target.attention_error
     )
 
 
-def test_the_cache_rounds_as_ieee_does_and_saturates(target):
+def test_the_cache_rounds_as_ieee_does(target):
     halves = np.arange(0, 0x7BFF, 37 if isinstance(target, Cuda) else 1, dtype=np.uint16)
     lower, upper = halves.view(np.float16).astype(np.float32), (halves + 1).view(np.float16).astype(np.float32)
     ties = (lower + upper) / 2
     values = np.concatenate(
-        [lower, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf), [7e4, -1e30]], dtype=np.float32
+        [lower, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf), [65519, -65504]], dtype=np.float32
     )
     kv_heads = -(-len(values) // 256)
     values = rounded(np.resize(values, (1, kv_heads * 256)), target.dtype)
+    values[np.abs(values) >= 65520] = 65504  # what the activations' own rounding took out of range
     # A lone row attends only to itself, so it gets its value back as stored.
     qkv = np.hstack([np.zeros_like(values), np.zeros_like(values), values])
     [out] = attend(target.lone(), [qkv], QueryHeads(kv_heads, 1, 0), kv_heads, [1])
-    np.testing.assert_array_equal(
-        out, values if target.kv_dtype == "BF16" else rounded(values.clip(-65504, 65504), "F16")
-    )
+    np.testing.assert_array_equal(out, rounded(values, target.kv_dtype))
 
 
 def test_an_8_bit_cache_rounds_as_torch_does_and_keeps_the_contract(target):
@@ -146,6 +142,6 @@ def test_an_8_bit_cache_rounds_as_torch_does_and_keeps_the_contract(target):
     qkv = random_rows(target, 70, heads, 2, 20)
     [expected] = attend(target.reference(), [qkv], heads, 2, [70], fp8=True)
     np.testing.assert_allclose(
-        expected, in_float64(target, qkv, heads, 2, [0.0], 70, fp8=True), atol=target.attention_error
+        expected, in_float64(target, qkv, heads, 2, [0.0], 70, fp8=True), target.rounding, target.attention_error
     )
     assert_same_bits(attend(target.lone(), [qkv], heads, 2, [33], fp8=True)[0], expected)

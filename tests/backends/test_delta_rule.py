@@ -69,8 +69,9 @@ class Layer:
     ("heads", "shape"),
     [(QueryHeads(3, 2, 1), DeltaShape(18, 37, 4, 1)), (QueryHeads(2, 1, 0), DeltaShape(128, 32, 8, 128, -5.0))],
 )
+@pytest.mark.kernels("_prepare", "_scan")
 def test_the_delta_rule_is_right_whatever_the_chunks_lanes_rejected_drafts_and_shard(target, heads, shape):
-    layer = Layer(target, heads, shape, rows=40 if target.is_slow else 200)
+    layer = Layer(target, heads, shape, rows=200)
     inputs = layer.inputs
     [expected] = layer.run(target.reference(), [inputs], [len(inputs)])
     np.testing.assert_allclose(expected, layer.in_float64(), rtol=target.rounding, atol=1e-6 + target.exp_error)
@@ -78,5 +79,5 @@ def test_the_delta_rule_is_right_whatever_the_chunks_lanes_rejected_drafts_and_s
     for lane in layer.run(target.lone(threads=2), [inputs[:3], inputs], [2, 16]):
         assert_same_bits(lane, expected[: len(lane)])
     layer.keep_last_head()
-    for lane in layer.run(target.lone(), [layer.inputs] * 2, [31, 15 if target.is_slow else 1], rejected=7):
+    for lane in layer.run(target.lone(), [layer.inputs] * 2, [31, 1], rejected=7):
         assert_same_bits(lane, expected[:, -shape.value_dim :])

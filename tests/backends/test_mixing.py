@@ -21,6 +21,7 @@ def route(backend, logits, routing, bias=None):
         (Routing(20, 4, False, True, 1.5, 5, 2), 0),
     ],
 )
+@pytest.mark.kernels("_route")
 def test_routing_chooses_and_weighs_as_float64_does(target, routing, shared_gates):
     rng = np.random.default_rng(0)
     logits, bias = (
@@ -50,6 +51,7 @@ def test_ties_go_to_the_lower_expert_and_nan_still_chooses_real_ones(target):
 
 
 @pytest.mark.parametrize("streams", [3, 4])
+@pytest.mark.kernels("_stream_weights")
 def test_the_weights_of_streams(target, streams):
     width, mixing, rng = (2 + streams) * streams, StreamMixing(streams, 3, 1e-3), np.random.default_rng(0)
     terms, weights = rng.standard_normal((5, 2 * width), np.float32), rng.standard_normal(width + 3, np.float32)
@@ -73,6 +75,7 @@ def test_the_weights_of_streams(target, streams):
     assert_same_bits(run(target.lone(), terms[3:]), expected[3:])
 
 
+@pytest.mark.kernels("_mix")
 def test_weighted_sums_and_a_mean(target):
     terms, weights = normal(target, 11, 4, 263), normal(target, 11, 2, 4, seed=1)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.backend import Weights, apply, assert_same_bits, new_rows, normal, read, rounded, vector, write
+from tests.support.backend import Cuda, Weights, apply, assert_same_bits, new_rows, normal, read, rounded, vector, write
 from tests.support.ranks import on_each
 
 
@@ -13,6 +13,7 @@ def product(backend, x, weights, bias=None, operation="logits"):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (17, 33), (257, 128), (64, 2900)])
+@pytest.mark.kernels("_product")
 def test_a_product_is_right_whatever_the_rows_shard_and_threads(target, outputs, inputs):
     x, bias = normal(target, 513 if inputs < 1000 else 129, inputs), normal(target, outputs, seed=2)
     for dtype in target.weight_dtypes:
@@ -48,6 +49,7 @@ def test_nan_stays_in_its_own_row_of_any_replay(target):
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 97, 1025])
+@pytest.mark.kernels("_add_and_norm")
 def test_a_sum_and_its_norm(target, width):
     x, addend, weight = normal(target, 5, width) * 32, normal(target, 5, width, seed=2), normal(target, width, seed=1)
 
@@ -67,6 +69,7 @@ def test_a_sum_and_its_norm(target, width):
 
 
 @pytest.mark.parametrize("head_dim", [20, 128])
+@pytest.mark.kernels("_norm_heads")
 def test_a_norm_of_some_heads_leaves_the_others_alone(target, head_dim):
     x, weight = normal(target, 3, 5 * head_dim), normal(target, head_dim, seed=1)
 
@@ -81,6 +84,7 @@ def test_a_norm_of_some_heads_leaves_the_others_alone(target, head_dim):
 
 
 @pytest.mark.parametrize(("with_silu", "limit"), [(True, None), (False, None), (True, 0.75)])
+@pytest.mark.kernels("_gate")
 def test_a_gate_over_the_whole_range_of_exp(target, with_silu, limit):
     gate, up = rounded(np.linspace(-120, 120, 4001, dtype=np.float32)[None], target.dtype), normal(target, 1, 4001)
 
@@ -94,12 +98,13 @@ def test_a_gate_over_the_whole_range_of_exp(target, with_silu, limit):
         run(target.reference()),
         (capped if with_silu else 1) / (1 + np.exp(-capped)) * up.clip(-most, most),
     )
-    np.testing.assert_allclose(
-        expected, exact, target.exp_error + target.rounding, 1e-7 if target.dtype == "F16" else 1e-30
-    )
+    # A GPU takes exp2 of a float32 product, and the product's rounding grows with the argument.
+    share = target.exp_error + target.rounding + (120 * 2**-23 if isinstance(target, Cuda) else 0)
+    np.testing.assert_allclose(expected, exact, share, 1e-7 if target.dtype == "F16" else 1e-30)
     assert_same_bits(run(target.lone(), first=1900), expected[:, 1900:])
 
 
+@pytest.mark.kernels("_rope_angles")
 def test_rope_angles_at_far_positions(target):
     backend, positions = target.lone(), np.array([0, 1, 77, 8191, 1_000_000], np.int32)
     frequencies = np.float32(1e4) ** -np.linspace(0, 1, 9, dtype=np.float32)
@@ -109,6 +114,7 @@ def test_rope_angles_at_far_positions(target):
 
 
 @pytest.mark.parametrize("bounds", [(0, 300), (0, 16, 16, 299, 300)])
+@pytest.mark.kernels("_take_rows")
 def test_embedding_selecting_and_gathering_only_move_bits(target, bounds):
     table = Weights.random(np.random.default_rng(1), (300, 259), target.weight_dtypes[0])
     tokens, chosen = np.int32([0, 299, 16, 15, 298, 7, 7, 100, 3]), np.int32([8, 0, 0, 3, 1, 2, 4, 5, 6])

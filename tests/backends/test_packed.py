@@ -19,22 +19,25 @@ PACKINGS = [
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=lambda packing: "-".join(map(str, packing)))
-def test_packed_weights_mean_what_torch_says_whatever_the_rows_and_shard(target, packing):
-    weights, x = Packed(np.random.default_rng(0), (75, 329), packing), normal(target, 130, 329)
+@pytest.mark.parametrize("shape", [(75, 329), (80, 768)], ids=["ragged", "aligned"])  # which compile to other loads
+@pytest.mark.kernels("_product", "_take_weights")
+def test_packed_weights_mean_what_torch_says_whatever_the_rows_and_shard(target, packing, shape):
+    (outputs, inputs), cut = shape, 9 if shape[0] % 16 else 16
+    weights, x = Packed(np.random.default_rng(0), shape, packing), normal(target, 130, inputs)
 
     def product(backend, x, weights):
         matrix = backend.load_matrix([weights])
         return apply(backend, lambda rows: backend.logits(rows, matrix), x)
 
     expected = product(target.reference(), x, weights)
-    # A GPU rounds each weight to the activations' type.
-    np.testing.assert_allclose(expected, x @ weights.exact.T, atol=2e-5 + 20 * target.rounding)
-    for rows in (1, 17) if target.is_slow else (*range(1, 14), 17, 130):
-        assert_same_bits(product(target.lone(threads=2), x[-rows:], weights.rows(slice(9, None))), expected[-rows:, 9:])
+    np.testing.assert_allclose(expected, x @ weights.rounded_to(target.dtype).T, atol=6e-8 * inputs)
+    for rows in (*range(1, 14), 17, 130):
+        shard = product(target.lone(threads=2), x[-rows:], weights.rows(slice(cut, None)))
+        assert_same_bits(shard, expected[-rows:, cut:])
 
     backend, tokens = target.lone(), np.int32([74, 0, 33])
     table = backend.load_matrix([weights])
-    embedded = apply(backend, lambda _: backend.embed(tokens, table, (0, 75)), x[:3])
+    embedded = apply(backend, lambda _: backend.embed(tokens, table, (0, outputs)), x[:3])
     np.testing.assert_allclose(embedded, weights.exact[tokens], rtol=2e-7, atol=1e-7)
 
 
@@ -56,6 +59,7 @@ def test_a_stack_may_mix_formats(target):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("inputs_each", [False, True])
+@pytest.mark.kernels("_list_uses")
 def test_a_banks_products_have_the_bits_of_each_matrixs_own(target, packed, inputs_each):
     rng, backend, count, rows = np.random.default_rng(0), target.lone(threads=2), 5, 70
     bank = [

@@ -61,6 +61,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(target, settings)
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
+@pytest.mark.kernels("_order_keys", "_weigh", "_adjust", "_race", "_join_pieces")
 def test_picks_do_not_depend_on_backend_shards_other_rows_or_asking_for_logprobs(target):
     logits = np.random.default_rng(1).standard_normal(4200).astype(np.float32) * 3  # three of a GPU's blocks
     history = np.argsort(logits)[[-1, -2, -2, -5]].tolist()

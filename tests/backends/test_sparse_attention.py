@@ -11,13 +11,6 @@ from tests.support.backend import assert_same_bits, new_rows, normal, rounded, r
 DIM, HEADS = 20, 18  # the indexer's
 
 
-@pytest.fixture(autouse=True)
-def short_blocks(target, monkeypatch):
-    if target.is_slow:
-        monkeypatch.setattr("tensorfold.backends.cuda.kernels.sparse.COUNTED_POOLS", 8)
-        monkeypatch.setattr("tensorfold.backends.cuda.kernels.sparse.SCORED_ROWS", 32)
-
-
 def select(backend, sparsity, weights, sequences, chunk_rows, rejected=0):
     """Each row's pools, without the columns that mean nothing."""
 
@@ -34,8 +27,9 @@ def select(backend, sparsity, weights, sequences, chunk_rows, rejected=0):
 
 
 @pytest.mark.parametrize("pool_rows", [4, 1])
+@pytest.mark.kernels("_pool_keys", "_remember", "_score_pools", "_best_pools")
 def test_the_indexer_picks_the_best_pools_whatever_the_chunks_lanes_and_rejected_drafts(target, pool_rows):
-    rows = 12 * pool_rows if target.is_slow else 1100
+    rows = 1100
     sparsity, inputs, weights = (
         Sparsity(pool_rows, 7, True),
         normal(target, rows, 2 * DIM + HEADS * (1 + DIM)),
@@ -68,8 +62,9 @@ def test_tied_pools_go_to_the_earliest(target):
 
 
 @pytest.mark.parametrize(("width", "heads", "with_tail", "fp8"), [(36, 17, True, False), (512, 2, False, True)])
+@pytest.mark.kernels("_store_latents", "_attend_latents")
 def test_latent_attention_is_right_whatever_the_chunks_lanes_and_shard(target, width, heads, with_tail, fp8):
-    rows, sparsity, rng = 46 if target.is_slow else 150, Sparsity(4, 9, with_tail), np.random.default_rng(0)
+    rows, sparsity, rng = 150, Sparsity(4, 9, with_tail), np.random.default_rng(0)
     queries, latents, pools = (
         normal(target, rows, heads * width),
         normal(target, rows, width, seed=1),
@@ -100,6 +95,6 @@ def test_latent_attention_is_right_whatever_the_chunks_lanes_and_shard(target, w
         return run_lanes(backend, prepare, [inputs[:length] for length in lengths], chunk_rows)
 
     [expected] = attend(target.reference(), heads, [rows], [rows])
-    np.testing.assert_allclose(expected, exact.reshape(rows, -1), atol=2 * target.attention_error)
+    np.testing.assert_allclose(expected, exact.reshape(rows, -1), target.rounding, 1e-5 + target.attention_error)
     for lane in attend(target.lone(threads=2), 1, [5, rows], [1, 19]):
         assert_same_bits(lane, expected[: len(lane), -width:])

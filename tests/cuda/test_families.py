@@ -13,7 +13,7 @@ from tests.support.draft_heads import ONE_LAYER, DraftHead
 from tests.support.ranks import on_each
 
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-SMALLER = {  # for the interpreter
+SMALLER = {  # for the emulator, where each kind of layer adds kernels to compile
     "qwen3_moe": {"num_hidden_layers": 1, "mlp_only_layers": [], "sliding_window": 11},
     "glm4_moe": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "qwen3_5": TWO_LAYERS,
@@ -39,10 +39,10 @@ def target(request, monkeypatch):
 
 
 def saved(target, family, folder):
-    sizes, dtype = SMALLER[family] if target.is_slow else {}, TORCH_DTYPES[target.dtype]
+    sizes, dtype = SMALLER[family] if target.emulated else {}, TORCH_DTYPES[target.dtype]
     save_model(folder, dtype, family=family, **sizes)
     head = DraftHead(folder, family, dtype, **sizes) if family in ONE_LAYER else None
-    return head, np.random.default_rng(0).integers(2, 400, 19 if target.is_slow else 200).tolist()
+    return head, np.random.default_rng(0).integers(2, 400, 200).tolist()
 
 
 def two_drafts(runner, position, token):

@@ -65,7 +65,7 @@ def baseline(setup):
 
 @pytest.fixture(autouse=True)
 def brief_warm_up(setup, monkeypatch):
-    """The whole one takes the interpreter longer than the tests do, so only the baseline has it."""
+    """The whole one takes the emulator longer than the tests do, so only the baseline has it."""
     if not setup.on_gpu:
         monkeypatch.setattr("tensorfold.engine.forming.DEFAULT_CHUNK_ROWS", {"cuda": (4, 24)})
         monkeypatch.setattr("tensorfold.engine.warm_up.DECODE_ROWS", (1, 2))
@@ -79,7 +79,7 @@ def test_prompts_and_replies_agree_with_transformers(setup, baseline):
         theirs = reference_logprobs(setup.folder, tokens, "auto")[-len(ours) :]
         our_error, their_error = np.abs(ours - exact).mean(), np.abs(theirs - exact).mean()
         print(f"mean error: ours {our_error:.5f}, 16-bit transformers' {their_error:.5f}")
-        assert our_error <= max(0.002, 1.25 * their_error)
+        assert our_error <= 1.25 * their_error
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class Target:
 
     dtype = "F32"
     kv_dtype = "F16"
+    emulated = False
 
     def set_up(self, monkeypatch):
         self._guarded = []
@@ -35,6 +36,9 @@ class Target:
         for region in self._guarded:
             assert (region[:GUARD_BYTES] == POISON).all(), "a kernel wrote before its buffer"
             assert (region[-GUARD_BYTES:] == POISON).all(), "a kernel wrote past its buffer"
+
+    def check_launched(self, kernels):
+        pass
 
     def poisoned(self, size_bytes, place="cpu"):
         self._guarded.append(torch.full((size_bytes + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=place))
@@ -46,10 +50,6 @@ class Target:
     def reference(self):
         """Whose bits every other way of running must give."""
         return self.lone()
-
-    @property
-    def is_slow(self):
-        return getattr(self, "emulated", False)
 
     @property
     def rounding(self):
@@ -98,13 +98,14 @@ class WaitingWire:
 
 
 class Cuda(Target):
-    product_error = 3e-6  # for each input: tensor cores truncate their sums
-    exp_error, trig_error = 2e-5, 5e-7  # exp goes by way of a float32 product and exp2
+    product_error = 6e-7  # for each input. Twice the CPU's, since tensor cores truncate their sums.
+    trig_error = 4e-7  # CUDA allows sine and cosine two units in the last place
+    exp_error = 1e-6  # of a small argument: exp2 and division are each allowed two units too
 
     def __init__(self, dtype, emulated):
         self.dtype, self.weight_dtypes, self.emulated = dtype, (dtype,), emulated
         self.kv_dtype = "BF16" if dtype == "BF16" else "F16"
-        self.attention_error = 4 * torch.finfo(TORCH_DTYPES[self.kv_dtype]).eps  # its weights are rounded like keys
+        self.attention_error = torch.finfo(TORCH_DTYPES[self.kv_dtype]).eps  # its weights are rounded like keys
 
     def set_up(self, monkeypatch):
         super().set_up(monkeypatch)
@@ -112,6 +113,7 @@ class Cuda(Target):
             from tests.support.ptx import driver
 
             driver.install()
+            driver.launches.clear()
         from tensorfold.backends.cuda.gpu import Gpu
         from tensorfold.backends.cuda.memory import GpuMemory
 
@@ -121,6 +123,12 @@ class Cuda(Target):
         self.gpu = Gpu.claim(0)
         assert self.gpu.is_real != self.emulated
         monkeypatch.setattr(GpuMemory, "empty", empty)
+
+    def check_launched(self, kernels):
+        if self.emulated:
+            from tests.support.ptx import driver
+
+            assert not set(kernels) - set(driver.launches), "the test's mark names kernels that it didn't launch"
 
     def ranks(self, count, threads=1):
         from tensorfold.backends.cuda.backend import CudaBackend
@@ -188,7 +196,9 @@ class Packed:
             rng, packing.scales, (outputs, -(-inputs // packing.group) * (1 + packing.has_offsets))
         )
         places = np.arange(inputs) // packing.group * (1 + packing.has_offsets)
-        self.exact = codes[:, :inputs] * scales[:, places] + (scales[:, places + 1] if packing.has_offsets else 0)
+        offsets = scales[:, places + 1] if packing.has_offsets else 0
+        self.exact = codes[:, :inputs] * scales[:, places] + offsets
+        self._widened = np.float32(codes[:, :inputs] * scales[:, places]) + np.float32(offsets)
         self._factor = 0.75 / 2 ** math.ceil(math.log2(np.abs(self.exact).max()))
         self.exact *= self._factor
 
@@ -208,10 +218,14 @@ class Packed:
             )  # no NaN
         return numbers.view(torch.uint8).numpy(), numbers.double().numpy()
 
+    def rounded_to(self, dtype):
+        """As a product takes them: in the activations' type, and only then times the factor."""
+        return self.exact if dtype == "F32" else rounded(self._widened, dtype).astype(float) * self._factor
+
     def rows(self, rows):
         part = copy.copy(self)
         part.codes, part.scales, part.exact = self.codes[rows], self.scales[rows], self.exact[rows]
-        part.shape = part.exact.shape
+        part.shape, part._widened = part.exact.shape, self._widened[rows]
         return part
 
     def factor(self):
