@@ -140,7 +140,7 @@ class ChatTemplate:
 def _lex(source: str) -> Iterator[tuple[str, str]]:
     """Each token's kind and text. A string's is its value, without quotes or escapes."""
     for _, kind, text in _JINJA.lex(source):
-        yield kind, _JINJA.compile_expression(text)() if kind == "string" else text
+        yield kind, str(_JINJA.compile_expression(text)()) if kind == "string" else text
 
 
 def _compositions(literals: Collection[str], added_tokens: Sequence[str]) -> Iterator[tuple[str, str]]:
