@@ -10,20 +10,31 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import httpx
 import psutil
 from servers import TFRANK, serving
+from soak_cases import TEMPLATE, conversation
 
 from tensorfold.engine.roster import MAX_FAILURES_IN_A_ROW, SETTLED_AFTER_S
 from tensorfold.probe.client import Client, TimedReply
 from tensorfold.probe.loads import filler
 
 CLIENTS, CASES = 5, 40
+WEIGHTS = {"completed": 3, "conversed": 4, "cancelled": 2, "refused": 1}
 FAULTS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGSTOP]
 BAD_BODIES = [b"{", b'{"prompt": "a", "top_p": 7}', b'{"prompt": [99999999]}', b"[" * 5000]
-MOST_GROWTH_MIB, MOST_NEW_DESCRIPTORS = 20, 2
+
+
+class Usage(NamedTuple):
+    memory_mib: int
+    descriptors: int
+    threads: int
+
+
+MOST_GROWTH = Usage(memory_mib=20, descriptors=2, threads=4)  # the pools' threads start as they are first needed
 
 
 class Soak:
@@ -39,6 +50,12 @@ class Soak:
             for seed in range(CASES)
         ]
         self._expected = [_bits(client.complete(**case, draft=False, cache_prompt=False)) for case in self._cases]
+        self._conversations = [conversation(seed, rng) for seed in range(CASES)]
+        self._expected_turns = [self._converse(number, draft=False, cache_prompt=False) for number in range(CASES)]
+
+    def _converse(self, number: int, **fields: bool) -> Any:
+        route, body = self._conversations[number]
+        return self._http.post(route, json=body | fields).raise_for_status().json()["tensorfold"]["token_sha256"]
 
     def status(self) -> Any:
         return self._http.get("/status").json()
@@ -46,13 +63,17 @@ class Soak:
     def be_a_client(self, seed: int) -> None:
         rng = random.Random(seed)
         while not self.stopping.wait(rng.uniform(0, 4)):
-            number, kind = rng.randrange(CASES), rng.choices(["served", "cancelled", "refused"], [6, 2, 1])[0]
-            if kind == "served":
+            number, kind = rng.randrange(CASES), rng.choices(*zip(*WEIGHTS.items(), strict=True))[0]
+            if kind == "conversed":
+                tokens_hash = self._converse(number, cache_prompt=rng.random() < 0.8)
+                kind = kind if tokens_hash == self._expected_turns[number] else "WRONG"
+            elif kind == "completed":
                 reply = self._client.complete(**self._cases[number], cache_prompt=rng.random() < 0.8)
                 kind = kind if _bits(reply) == self._expected[number] else "WRONG"
             elif kind == "cancelled":
-                body = {"prompt": filler(rng.randint(1, 200), rng), "max_tokens": 500, "stream": True}
-                with self._http.stream("POST", "/v1/completions", json=body) as response:
+                body = {"prompt": filler(rng.randint(1, 200), rng), "max_tokens": 500}
+                route, body = rng.choice([("/v1/completions", body), self._conversations[number]])
+                with self._http.stream("POST", route, json=body | {"stream": True}) as response:
                     response.raise_for_status()
                     time.sleep(rng.uniform(0, 1))
             elif self._http.post("/v1/completions", content=rng.choice(BAD_BODIES)).status_code != 400:
@@ -72,8 +93,8 @@ class Soak:
             while (status := self.status())["state"] != "ready" or status["ranks"][0]["pid"] in pids:
                 time.sleep(0.2)
 
-    def run(self, faults: int, seconds: float) -> tuple[float, int]:
-        """Returns the leader's MiB and descriptors, once all is quiet again."""
+    def run(self, faults: int, seconds: float) -> Usage:
+        """Returns the leader's usage, once all is quiet again."""
         self.stopping.clear()
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(self.be_a_client, self._rng.getrandbits(32)) for _ in range(CLIENTS)]
@@ -91,7 +112,8 @@ class Soak:
         assert self._leader is not None
         assert len(self._leader.children()) == len(status["ranks"])
         clients_sockets = sum(bool(each.raddr) for each in self._leader.net_connections("tcp"))
-        return self._leader.memory_info().rss / 2**20, self._leader.num_fds() - clients_sockets
+        leader = self._leader
+        return Usage(leader.memory_info().rss >> 20, leader.num_fds() - clients_sockets, leader.num_threads())
 
 
 def _bits(reply: TimedReply) -> tuple[Any, ...]:
@@ -106,19 +128,16 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile(suffix=".log", delete=False) as log:
         print(f"The server's log is {log.name}", flush=True)
-        flags = "--tp", "3", "--memory-gib", "0.01", "--cache-dir", folder, "--cache-disk-gib", "0.2"  # both tight
-        with serving(TFRANK, "launch", *flags, log=log) as client:
+        (template := Path(folder, "template.jinja")).write_text(TEMPLATE)
+        tight = "--memory-gib", "0.02", "--cache-dir", f"{folder}/cache", "--cache-disk-gib", "0.2"
+        with serving(TFRANK, "launch", "--tp", "3", "--chat-template", template, *tight, log=log) as client:
             soak, usages = Soak(client, random.Random(arguments.seed)), []
             for _ in range(3):
                 usages.append(soak.run(arguments.faults // 3, arguments.minutes * 20))
-                print(
-                    f"{dict(soak.counts)}; the leader has {usages[-1][0]:.0f} MiB and {usages[-1][1]} descriptors",
-                    flush=True,
-                )
-    (first_mib, first_descriptors), _, (last_mib, last_descriptors) = usages
+                print(f"{dict(soak.counts)}; the leader's {usages[-1]}", flush=True)
     if soak.counts["WRONG"]:
         sys.exit("Some answers were wrong.")
-    if last_mib - first_mib > MOST_GROWTH_MIB or last_descriptors - first_descriptors > MOST_NEW_DESCRIPTORS:
+    if any(last - first > most for first, last, most in zip(usages[0], usages[-1], MOST_GROWTH, strict=True)):
         sys.exit("The leader has grown.")
     print("Passed.")
 
