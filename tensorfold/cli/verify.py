@@ -26,13 +26,13 @@ def verify(
       tfrank verify --save two-ranks.json
       tfrank verify http://127.0.0.1:8081 --compare two-ranks.json
     """
-    from tensorfold.probe import contract
+    from tensorfold.probe import contract, hashes
     from tensorfold.probe.client import Client
 
     with plain_errors():
         if save is not None and not save.parent.is_dir():
             raise SettingsError(f"--save names a file in {save.parent}, which is no folder.")
-        saved = None if compare is None else contract.read_hashes(compare)
+        saved = None if compare is None else hashes.read_hashes(compare)
         verifier = contract.Verifier(Client(url, api_key))
         checks = []
         for check in verifier.checks(saved):
@@ -43,5 +43,5 @@ def verify(
         if json:
             print_json({"passed": passed, "checks": msgspec.to_builtins(checks), "hashes": verifier.hashes.replies})
         if save is not None:
-            contract.write_hashes(save, verifier.hashes)
+            hashes.write_hashes(save, verifier.hashes)
     raise typer.Exit(0 if passed else EXIT_FAILED)

@@ -138,6 +138,19 @@ class Client:
         if not has_finished:
             raise ProbeError(f"{self.url} ended a stream before the reply's end. Check that it is still running.")
 
+    def tokenize(self, prompt: str) -> list[int]:
+        return list(self._ask("POST", "/tokenize", {"prompt": prompt})["tokens"])
+
+    def arithmetic(self) -> dict[str, int]:
+        """The version of the backend's, and of each setting's."""
+        return dict(self._ask("GET", "/status").get("arithmetic") or {})
+
+    def _ask(self, method: str, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        try:
+            return dict(_accepted(self._http.request(method, self.url + route, json=body)).json())
+        except (httpx.HTTPError, ValueError) as error:
+            raise ProbeError(f"A request to {self.url} failed: {error}. Check that it is still running.") from error
+
     def _model_card(self) -> dict[str, Any]:
         try:
             cards = _accepted(self._http.get(f"{self.url}/v1/models")).json()["data"]

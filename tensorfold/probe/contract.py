@@ -5,17 +5,17 @@ import itertools
 import secrets
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from tensorfold.probe.client import Client, ProbeError, TimedReply
+from tensorfold.probe.hashes import HASHES_VERSION, Hashes, known_causes
 from tensorfold.probe.loads import at_once
 
-HASHES_VERSION = 1  # it covers the file's shape and the cases below: changing either needs a new one
 REPLY_TOKENS = 24
 
+# Saved files hold these cases' replies: a change in them needs a new HASHES_VERSION, and must keep the old ones.
 _PROMPTS = {
     "prose": "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in a book "
     "that nobody read. One night in November the book was already open, and the next line said",
@@ -27,12 +27,6 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "sampled": {"temperature": 0.8, "top_p": 0.95, "seed": 1},
 }
 CASES = {f"{name}, {way}": (prompt, fields) for name, prompt in _PROMPTS.items() for way, fields in _SETTINGS.items()}
-
-
-class Hashes(msgspec.Struct):
-    version: int
-    model: str
-    replies: dict[str, str]
 
 
 class Check(msgspec.Struct):
@@ -50,7 +44,10 @@ class Verifier:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._plain = {case: self._ask(case, _Way()) for case in CASES}
-        self.hashes = Hashes(HASHES_VERSION, client.model, _hashed(self._plain))
+        prompts = {
+            name: hashlib.sha256(str(client.tokenize(text)).encode()).hexdigest() for name, text in _PROMPTS.items()
+        }
+        self.hashes = Hashes(HASHES_VERSION, client.model, _hashed(self._plain), client.arithmetic(), prompts)
 
     def checks(self, saved: Hashes | None = None) -> Iterator[Check]:
         expected = self.hashes.replies
@@ -77,12 +74,16 @@ class Verifier:
             "all together = plain", mixed, expected, overlaps=_overlaps(mixed), cached_tokens=_cached_tokens(mixed)
         )
         if saved is not None:
-            yield _compare(f"this deployment = the saved one ({saved.model})", self._plain, saved.replies)
+            check = _compare(f"this deployment = the saved one ({saved.model})", self._plain, saved.replies)
+            if check.result == "fail":
+                check.detail = ". ".join([check.detail, *known_causes(saved, self.hashes)])
+            yield check
 
     def _ask(self, case: str, way: _Way, appended: str = "") -> TimedReply:
         prompt, fields = CASES[case]
         # Every setting is stated, so that a deployment's defaults don't count.
-        neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "stop": [], "logprobs": 0}
+        neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "stop": [], "logprobs": 0}
+        neutral |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
         reply = self._client.complete(prompt + appended, REPLY_TOKENS, **neutral | fields | way._asdict())
         if "token_sha256" not in reply.tensorfold or not reply.logprobs:
             raise ProbeError(f"{self._client.url} is not a TensorFold server: its replies carry no token hash.")
@@ -121,19 +122,3 @@ def _compare(name: str, replies: dict[str, TimedReply], expected: dict[str, str]
     counts = (f"{count} {what.replace('_', ' ')}" for what, count in evidence.items())
     detail = "; ".join([f"{len(replies)} replies are equal to the bit", *counts])
     return Check(name, "pass" if all(evidence.values()) else "untested", detail)
-
-
-def write_hashes(path: Path, hashes: Hashes) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(hashes)) + b"\n")
-
-
-def read_hashes(path: Path) -> Hashes:
-    try:
-        hashes = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Hashes)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ProbeError(f"{path} is not a file from `tfrank verify --save`: {error}") from error
-    if hashes.version != HASHES_VERSION:
-        raise ProbeError(
-            f"{path} has version {hashes.version}, and this release reads {HASHES_VERSION}. Upgrade tfrank."
-        )
-    return hashes

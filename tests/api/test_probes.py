@@ -1,11 +1,14 @@
 """The cache, /metrics, `tfrank verify` and `tfrank bench`, against a real server."""
 
 import json
+from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from tensorfold.cli.main import app
+from tensorfold.probe.hashes import Hashes, known_causes
 from tests.support.server import Server, free_port
 
 REPETITIVE = "one two three four five six. " * 6
@@ -58,6 +61,26 @@ def test_verify_passes_saves_and_notices_a_differing_deployment(server, tmp_path
     result = tfrank("verify", server, "--compare", saved)
     assert result.exit_code == 1
     assert result.stdout.splitlines()[-1].endswith("these differ: code, sampled")
+
+
+def test_a_file_from_the_first_release_still_matches(server):
+    result = tfrank("verify", server, "--compare", Path(__file__).with_name("verify-v1.json"))
+    assert (result.exit_code, result.stdout.splitlines()[-1].split()[0]) == (0, "PASS")
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [
+        (Hashes(1, "m", {}), ["uses the checkpoint's scales", "tokenizer.json"]),
+        (Hashes(2, "m", {}, {"cpu": 1, "scaled fp8 cache": 1}, {"code": "a"}), ["uses the checkpoint's scales"]),
+        (Hashes(2, "m", {}, {"cpu": 1, "scaled fp8 cache": 2}, {"code": "b"}), ["different tokens"]),
+        (Hashes(2, "m", {}, {"cuda": 2}, {"code": "a"}), ["The file is of cuda"]),
+        (Hashes(2, "m", {}, {"cpu": 1, "scaled fp8 cache": 2}, {"code": "a"}), []),
+    ],
+)
+def test_a_difference_that_comes_from_a_correction_is_named_as_such(saved, named):
+    causes = known_causes(saved, Hashes(2, "m", {}, {"cpu": 1, "scaled fp8 cache": 2}, {"code": "a"}))
+    assert all(words in cause for words, cause in zip(named, causes, strict=True))
 
 
 def test_verify_calls_a_feature_that_is_off_untested():
