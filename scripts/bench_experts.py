@@ -26,6 +26,15 @@ TOY |= dict.fromkeys(
 GPU_DECODE_TARGET, GPU_PROMPT_TARGET, CPU_DECODE_TARGET = 0.70, 0.50, 0.60
 
 
+def few_layers(*, nvfp4: bool, experts: int, toy: bool) -> GeneratedGlm:
+    layers = LAYERS[-1:] if toy else LAYERS
+    sizes: dict[str, Any] = {"layer_types": layers, "mlp_layer_types": ["sparse"] * len(layers), "pad_token_id": None}
+    # The head is cut down as the layers are, so that it keeps its share of the work.
+    sizes |= {"num_hidden_layers": len(layers), "vocab_size": 16384, "n_routed_experts": experts}
+    sizes |= TOY if toy else {}
+    return GeneratedGlm.of(nvfp4=nvfp4, dtype="F16" if toy else "BF16", **sizes)
+
+
 def active_parameters(model: GeneratedGlm) -> float:
     """In the layers' products, for one token."""
     routed_share = model.config.num_experts_per_tok / model.config.n_routed_experts
@@ -52,12 +61,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=288)
     parser.add_argument("--toy", action="store_true", help="try this script on tiny layers")
     arguments = parser.parse_args()
-    layers = LAYERS[-1:] if arguments.toy else LAYERS
-    sizes: dict[str, Any] = {"layer_types": layers, "mlp_layer_types": ["sparse"] * len(layers), "pad_token_id": None}
-    # The head is cut down as the layers are, so that it keeps its share of the work.
-    sizes |= {"num_hidden_layers": len(layers), "vocab_size": 16384, "n_routed_experts": arguments.experts}
-    sizes |= TOY if arguments.toy else {}
-    model = GeneratedGlm.of(nvfp4=arguments.nvfp4, dtype="F16" if arguments.toy else "BF16", **sizes)
+    model = few_layers(nvfp4=arguments.nvfp4, experts=arguments.experts, toy=arguments.toy)
     meter = Meter(model.config, arguments.device, toy=arguments.toy)
 
     with tempfile.TemporaryDirectory() as name:

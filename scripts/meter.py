@@ -20,7 +20,7 @@ from tensorfold.backends.stored import Packing
 
 
 class Meter:
-    """A toy one tries a script in Triton's interpreter."""
+    """A toy one tries a script in the PTX emulator."""
 
     def __init__(self, config: Any, device: str, *, toy: bool) -> None:
         self.config, self.device = config, device

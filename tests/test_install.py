@@ -1,9 +1,14 @@
 """The package serves when it is installed the way users install it, away from the checkout."""
 
+import os
+import re
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.checkpoints import ROOT
 from tests.support.lab import run
@@ -50,3 +55,27 @@ def test_an_installed_copy_serves(source, repository, environment, tmp_path):
             model="any", messages=question, temperature=0, max_tokens=12, stream=True
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in stream)
+
+
+@pytest.mark.thorough
+def test_gpu_check_builds_from_wheels_and_runs_a_stage_with_no_network(repository, tmp_path):
+    """Its Python has this one's packages, less TensorFold and those that travel."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "python")
+    [site] = tmp_path.glob("python/lib/*/site-packages")
+    for path in Path(torch.__file__).parents[1].iterdir():
+        if not re.search("tensorfold|msgspec|nanobind|scikit_build_core", path.name):
+            (site / path.name).symlink_to(path)
+    download = sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", tmp_path / "wheels"
+    run(*download, "msgspec", "nanobind", "scikit-build-core")
+
+    def offline(*arguments):
+        command = ["unshare", "--map-root-user", "--net", repository / "scripts/gpu-check", "--out", "out", *arguments]
+        environment = os.environ | {"PYTHON": str(tmp_path / "python/bin/python")}
+        return subprocess.run(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True)
+
+    assert re.search("-d wheels 'msgspec.*' 'nanobind.*' 'scikit-build-core.*'$", offline("--emulate").stderr)
+    assert offline("--emulate", "--stage", "profile", "wheels").returncode == 0
+    report = (tmp_path / "out/gpu-check.md").read_text()
+    assert re.search(r"\| profile \|.*Passed", report)
+    assert "No GPU ran" in report
+    assert "_product`" in report

@@ -11,7 +11,7 @@ from tests.support.checkpoints import ROOT
 def test_the_gpu_benchmark_runs_to_its_end(emulator):
     command = [sys.executable, ROOT / "scripts/bench_gpu.py", "--toy"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert [line.split(" | ")[0] for line in printed.splitlines()[3:6]] == ["| One stream", "| 2 streams", "| A prompt"]
+    assert [line.split(" | ")[0] for line in printed.splitlines()[-3:]] == ["| One stream", "| 2 streams", "| A prompt"]
     assert "of cuBLAS" in printed
 
 
