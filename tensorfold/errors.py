@@ -24,6 +24,20 @@ class RequestError(TensorFoldError, ValueError):
         self.code = code
 
 
+class Unsupported(RequestError):
+    def __init__(self, field: str, remedy: str) -> None:
+        super().__init__(f"{field}: It is not supported here. {remedy}", field, "unsupported_parameter")
+
+
+class ModelNotFound(RequestError):
+    def __init__(self, asked: str, served: str) -> None:
+        super().__init__(
+            f"model: This server serves {served}, and not {asked[:200]}. Ask for that, or for local.",
+            "model",
+            code="model_not_found",
+        )
+
+
 class PromptTooLong(RequestError):
     """Agents look for OpenAI's words and code to know that they should compact their history."""
 

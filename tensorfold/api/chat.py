@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported_options, token_text
+from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, token_text
 from tensorfold.api.wire import server_event
 from tensorfold.engine.chat import Chat, Messages, call_in_message
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import LogprobCount
@@ -16,16 +16,6 @@ from tensorfold.errors import RequestError
 from tensorfold.text.pieces import calls_of, reasoning_of, text_of
 from tensorfold.text.tokenizer import Tokenizer
 
-_HARMLESS_VALUES = {
-    "add_generation_prompt": (True,),
-    "audio": (),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "web_search_options": (),
-}
 _ReplyLength = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -80,13 +70,13 @@ class ChatReply(OpenAiReply):
 
 
 def prepare_chat(body: dict[str, Any], intake: Intake, model_name: str) -> ChatReply:
-    request = checked(body, ChatRequest)
-    refuse_unsupported_options(body, _HARMLESS_VALUES)
+    request = checked_request(body, ChatRequest)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: It needs logprobs to be true.", "top_logprobs")
+    max_tokens = min(filter(None, [request.max_tokens, request.max_completion_tokens]), default=None)
     generation = intake.prepare(
         [Chat(request.messages)],
-        msgspec.structs.replace(request, max_tokens=request.max_completion_tokens or request.max_tokens),
+        msgspec.structs.replace(request, max_tokens=max_tokens),
         logprobs=request.top_logprobs or 0 if request.logprobs else None,
     )
     return ChatReply(request, generation, intake.tokenizer, model_name)

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, refuse_unsupported_options, token_text
+from tensorfold.api.openai_common import OpenAiReply, OpenAiRequest, token_text
 from tensorfold.backends.sampling import Pick
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake, Prompt
 from tensorfold.engine.options import LogprobCount
@@ -82,8 +82,7 @@ class CompletionReply(OpenAiReply):
 
 
 def prepare_completion(body: dict[str, Any], intake: Intake, model_name: str) -> CompletionReply:
-    request = checked(body, CompletionRequest)
-    refuse_unsupported_options(body, {"suffix": ("",), "best_of": (request.n or 1,)})
+    request = checked_request(body, CompletionRequest, is_raw_prompt=True)
     if request.max_tokens is None and intake.defaults.max_tokens is None:
         request = msgspec.structs.replace(request, max_tokens=DEFAULT_MAX_TOKENS)
     generation = intake.prepare(request.prompts(), request, logprobs=request.logprobs, score_prompt=bool(request.echo))

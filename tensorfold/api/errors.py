@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from tensorfold.errors import (
     BUG_MESSAGE,
+    ModelNotFound,
     PromptTooLong,
     QueueFullError,
     RequestError,
@@ -44,24 +45,13 @@ class Problem(NamedTuple):
 
 def describe_error(error: Exception) -> Problem:
     if isinstance(error, RequestError):
-        return Problem(400, str(error), error.field, error.code)
+        return Problem(404 if isinstance(error, ModelNotFound) else 400, str(error), error.field, error.code)
     if isinstance(error, HTTPException):
         return Problem(error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None)
     if isinstance(error, UnavailableError):
         return Problem(429 if isinstance(error, QueueFullError) else 503, str(error))
     is_meant = isinstance(error, TensorFoldError)
     return Problem(500, str(error) if is_meant else BUG_MESSAGE)
-
-
-def unsupported(field: str, remedy: str = "Leave it out.") -> RequestError:
-    return RequestError(f"{field}: This server does not support it. {remedy}", field, "unsupported_parameter")
-
-
-def refuse_unsupported(body: Mapping[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
-    """Fields that would change the reply, and that we can't honour, are refused and not ignored."""
-    for field, harmless in harmless_values.items():
-        if body.get(field) is not None and body[field] not in harmless:
-            raise unsupported(field)
 
 
 @contextlib.contextmanager

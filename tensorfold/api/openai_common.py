@@ -2,12 +2,11 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
 
-from tensorfold.api.errors import Problem, refuse_unsupported, unsupported
+from tensorfold.api.errors import Problem
 from tensorfold.api.replying import tensorfold_object
 from tensorfold.api.wire import server_event
 from tensorfold.engine.generation import Delta, Generation
@@ -15,34 +14,17 @@ from tensorfold.engine.options import Options
 from tensorfold.text.tokenizer import Tokenizer
 
 _DONE = b"data: [DONE]\n\n"
-_OTHER_SERVERS_SHAPES = (
-    "grammar",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
-    "json_schema",
-    "regex",
-)
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class OpenAiRequest(Options, frozen=True, kw_only=True):
-    """Unknown fields are ignored, as clients send many that change nothing."""
-
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-
-
-def refuse_unsupported_options(body: Mapping[str, Any], harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
-    refuse_unsupported(body, {"min_tokens": (0,), "stop_token_ids": ([],), **harmless_values})
-    for field in _OTHER_SERVERS_SHAPES:
-        if body.get(field) is not None:
-            raise unsupported(field, "Use response_format or structured_outputs.")
 
 
 def token_text(token_bytes: bytes) -> str:
@@ -64,7 +46,10 @@ class OpenAiReply(ABC):
         self.generation, self.tokenizer = generation, tokenizer
         self.streamed = bool(request.stream)
         self.wants_logprobs = generation.choices[0].job.sampling.logprobs is not None
-        self._usage_chunk = bool(request.stream_options and request.stream_options.include_usage)
+        stream_options = request.stream_options or StreamOptions()
+        self._usage_chunk = bool(stream_options.include_usage)
+        self._reports_running_usage = self._usage_chunk and stream_options.continuous_usage_stats
+        self._streamed_tokens = 0
         self._header = {"id": f"{self.id_prefix}-{generation.id}", "created": int(time.time()), "model": model_name}
 
     @abstractmethod
@@ -84,6 +69,9 @@ class OpenAiReply(ABC):
 
     def events(self, delta: Delta, *, last: bool) -> bytes:
         chunk = self.chunk([self._choice(delta)])
+        if self._reports_running_usage:
+            self._streamed_tokens += len(delta.picks)
+            chunk["usage"] = self._usage(self._streamed_tokens)
         if not last:
             return server_event(chunk)
         if self._usage_chunk:
@@ -108,13 +96,16 @@ class OpenAiReply(ABC):
             "finish_reason": "tool_calls" if called else delta.finish_reason,
         }
 
+    def _usage(self, completion_tokens: int) -> dict[str, Any]:
+        prompt_tokens = self.generation.prompt_tokens
+        total_tokens = prompt_tokens + completion_tokens
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens}
+
     def _totals(self) -> dict[str, Any]:
         generation = self.generation
         return {
             "usage": {
-                "prompt_tokens": generation.prompt_tokens,
-                "completion_tokens": generation.completion_tokens,
-                "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+                **self._usage(generation.completion_tokens),
                 "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
                 "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             },

@@ -6,13 +6,14 @@ import msgspec
 
 from tensorfold.api.openai_common import token_text
 from tensorfold.engine.chat import Chat, Messages
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import Options
 from tensorfold.errors import RequestError
 
 
 class TokenizeRequest(Options, frozen=True, kw_only=True):
+    model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
@@ -22,10 +23,13 @@ class TokenizeRequest(Options, frozen=True, kw_only=True):
 
 class DetokenizeRequest(msgspec.Struct):
     tokens: list[int]
+    model: str | None = None
+    skip_special_tokens: bool | None = None
 
 
 def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
-    request, tokenizer = checked(body, TokenizeRequest), intake.tokenizer
+    request = checked_request(body, TokenizeRequest, is_raw_prompt=body.get("messages") is None, generates=False)
+    tokenizer = intake.tokenizer
     if request.messages is not None and request.prompt is None:
         tokens = intake.chat_tokens(
             Chat(request.messages), request, add_generation_prompt=request.add_generation_prompt
@@ -39,6 +43,6 @@ def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
 
 
 def detokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
-    tokens = checked(body, DetokenizeRequest).tokens
-    intake.require_known(tokens, "tokens")
-    return {"prompt": intake.tokenizer.decode(tokens, skip_special_tokens=False)}
+    request = checked_request(body, DetokenizeRequest, generates=False)
+    intake.require_known(request.tokens, "tokens")
+    return {"prompt": intake.tokenizer.decode(request.tokens, skip_special_tokens=bool(request.skip_special_tokens))}

@@ -16,6 +16,7 @@ from tensorfold.text.pieces import Call
 IMAGE_TYPES = "image_url", "image", "input_image"
 TEXT_TYPES = "text", "input_text", "output_text"
 IMAGE_PLACEHOLDER = "[An image was here. This model reads only text.]"
+_VERBOSITY_LINES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 # Claude Code's. It changes with every request, so no prompt would start as the last did.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
@@ -74,8 +75,9 @@ def call_in_message(call: Call) -> dict[str, Any]:
 
 def template_messages(chat: Chat, options: Options | None = None) -> list[dict[str, Any]]:
     """Messages as chat templates expect them: plain text, arguments as objects, and `system` for `developer`."""
-    shown = []
-    for message, texts in zip(chat.messages, _texts_of_each(chat, options or Options()), strict=True):
+    options = options or Options()
+    shown: list[dict[str, Any]] = []
+    for message, texts in zip(chat.messages, _texts_of_each(chat, options), strict=True):
         role = "system" if message.role == "developer" else message.role
         if role == "system" and any(map(_BILLING_LINE.match, texts)):
             texts = [rest for text in texts if (rest := _BILLING_LINE.sub("", text))]
@@ -88,6 +90,11 @@ def template_messages(chat: Chat, options: Options | None = None) -> list[dict[s
             "reasoning_content": message.reasoning_content or message.reasoning,
         }
         shown.append({"role": role, "content": "\n".join(texts)} | {key: one for key, one in optional.items() if one})
+    if line := _VERBOSITY_LINES.get(options.verbosity or ""):
+        if shown and shown[0]["role"] == "system":
+            shown[0]["content"] += f"\n\n{line}"
+        else:
+            shown.insert(0, {"role": "system", "content": line})
     return shown
 
 

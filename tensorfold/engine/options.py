@@ -1,5 +1,6 @@
 """What a request may ask for, and the range of each field."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -7,6 +8,7 @@ from msgspec import Meta
 
 from tensorfold.engine.shapes import ResponseFormat, StructuredOutputs
 from tensorfold.engine.tools import ToolChoice, Tools
+from tensorfold.errors import RequestError
 from tensorfold.text.dialect import Effort
 
 MAX_CHOICES = 128
@@ -21,6 +23,23 @@ LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 Stops = Annotated[list[_Stop], Meta(max_length=64)]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class Thinking(msgspec.Struct):
+    """Anthropic's words for the reasoning options."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: TokenCount | None = None
+    effort: Effort | None = None
+
+
+class Reasoning(msgspec.Struct):
+    """The Responses API's words for them, and those that gateways add."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: TokenCount | None = None
 
 
 class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,23 +58,26 @@ class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     draft: bool | None = None
     cache_prompt: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARACTERS)] | None = None
-    priority: Literal["foreground", "background"] | None = None
+    priority: Literal["foreground", "background", 0] | None = None  # 0 is vLLM's default
     chat_template_kwargs: dict[str, Any] | None = None
     structured_outputs: StructuredOutputs | None = None
+    stop: _Stop | Stops | None = None
+    verbosity: Verbosity | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: TokenCount | None = None
+    thinking: Thinking | None = None
+    reasoning: Reasoning | None = None
 
     def extended(self, **fields: Any) -> "Options":
-        return Options(**{name: getattr(self, name) for name in SamplingOptions.__struct_fields__}, **fields)
+        return Options(**{name: getattr(self, name) for name in SamplingOptions.__struct_fields__} | fields)
 
 
 class Options(SamplingOptions, frozen=True, kw_only=True):
     """The one request that all routes and Engine come down to, in the names of OpenAI's chat completions."""
 
     max_tokens: TokenCount | None = None
-    stop: _Stop | Stops | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
-    enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
-    thinking_budget: TokenCount | None = None
     tools: Tools | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -64,6 +86,19 @@ class Options(SamplingOptions, frozen=True, kw_only=True):
     def over(self, defaults: "Options") -> "Options":
         """These options, with `defaults` wherever they are silent."""
         given = {name: value for name in Options.__struct_fields__ if (value := getattr(self, name)) is not None}
-        if self.reasoning_effort is not None:
-            given.setdefault("enable_thinking", self.reasoning_effort != "none")
+        for name, field, value in self._nested_options():
+            if value is not None and given.setdefault(name, value) != value:
+                raise RequestError(f"{field}: It contradicts the request's other fields. Leave one out.", field)
+        if "reasoning_effort" in given:
+            given.setdefault("enable_thinking", given["reasoning_effort"] != "none")
         return msgspec.structs.replace(defaults, **given)
+
+    def _nested_options(self) -> Iterator[tuple[str, str, Any]]:
+        if thinking := self.thinking:
+            yield "enable_thinking", "thinking.type", thinking.type != "disabled"
+            yield "thinking_budget", "thinking.budget_tokens", thinking.budget_tokens
+            yield "reasoning_effort", "thinking.effort", thinking.effort
+        if reasoning := self.reasoning:
+            yield "enable_thinking", "reasoning.enabled", reasoning.enabled
+            yield "thinking_budget", "reasoning.max_tokens", reasoning.max_tokens
+            yield "reasoning_effort", "reasoning.effort", reasoning.effort

@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import msgspec
 
 from tensorfold.engine.chat import Chat, Messages, call_in_message
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
 from tensorfold.engine.generation import Choice, Delta, Event, Generation
 from tensorfold.engine.intake import Prompt
 from tensorfold.engine.leader import Leader
@@ -105,12 +105,13 @@ class Engine:
         return (_chunk(delta, generation.choices[0]) for delta in self._deltas(generation))
 
     def _prepare(self, prompt: PromptLike, options: dict[str, Any]) -> Generation:
-        request = checked(options, _Request)
+        taken = _prompt(prompt)
+        request = checked_request(options, _Request, is_raw_prompt=not isinstance(taken, Chat))
         if request.n not in (None, 1):
             raise RequestError("n: Engine gives one reply a call. Call it again with another seed.", "n")
         logprobs = 0 if request.score_prompt and request.logprobs is None else request.logprobs
         intake = self._leader.serving().intake
-        return intake.prepare([_prompt(prompt)], request, logprobs=logprobs, score_prompt=request.score_prompt)
+        return intake.prepare([taken], request, logprobs=logprobs, score_prompt=request.score_prompt)
 
     def _deltas(self, generation: Generation) -> Iterator[Delta]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -130,7 +131,7 @@ def _prompt(given: PromptLike) -> Prompt:
     if isinstance(given, str):
         return given
     if isinstance(given, Sequence) and any(isinstance(item, Mapping) for item in given):
-        return Chat(checked({"messages": given}, _ChatPrompt).messages)
+        return Chat(checked_request({"messages": given}, _ChatPrompt).messages)
     try:
         return [operator.index(token) for token in cast(Sequence[int], given)]  # NumPy's integers too
     except TypeError:

@@ -7,7 +7,10 @@ import pytest
 from tests.support.server import wait_for
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-SOUND = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+SOUND = {
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+}
 ENDLESS = {"prompt": "Once upon a time", "max_tokens": 2000, "ignore_eos": True}
 CHAIN = {str(link): {"allOf": [{"$ref": f"#/$defs/{link + 1}"}, {"type": "object"}]} for link in range(20000)}
 POISON = [
@@ -101,7 +104,7 @@ def story(server):
 def test_bad_fields_are_named_and_disturb_no_other_stream(server):
     expected, bystander = logprobs_of(story(server)), story(server)
     for route, fields, named in POISON:
-        response = server.http.post(route, json=fields if route == RESPONSES else SOUND | fields)
+        response = server.http.post(route, json=SOUND.get(route, {}) | fields)
         error = response.json()["error"]
         assert (response.status_code, error["param"], error["type"]) == (400, named, "invalid_request_error"), fields
         assert named in error["message"]
@@ -128,8 +131,8 @@ def test_a_body_that_is_no_json_object_is_a_400(server, body):
 
 def test_extreme_but_legal_fields_are_served(server):
     fields = {"temperature": 5e-324, "top_k": 10**30, "top_p": 0, "min_p": 1, "seed": -(2**63), "stop": "", "user": "x"}
-    greedy = server.http.post(CHAT, json=SOUND | {"temperature": 0}).json()
-    assert server.http.post(CHAT, json=SOUND | fields).json()["choices"] == greedy["choices"]
+    greedy = server.http.post(CHAT, json=SOUND[CHAT] | {"temperature": 0}).json()
+    assert server.http.post(CHAT, json=SOUND[CHAT] | fields).json()["choices"] == greedy["choices"]
 
 
 def test_other_refusals_have_the_same_shape(server):
@@ -170,7 +173,7 @@ def test_a_full_queue_says_when_to_retry_and_waiting_streams_get_keep_alives(ser
     connections = [raw_request(server, ENDLESS | {"n": 128, "stream": True}) for _ in range(16)]
     try:
         wait_for(lambda: len(server.status()["requests"]) == 16)
-        response = server.http.post(COMPLETIONS, json=SOUND)
+        response = server.http.post(COMPLETIONS, json=SOUND[COMPLETIONS])
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
         assert any(b": keep-alive" in line for line in connections[-1].makefile("rb"))
     finally:

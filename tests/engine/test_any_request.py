@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorfold import Engine, RequestError
+from tensorfold.engine.foreign_fields import CHAT_ONLY
 from tensorfold.engine.options import Options
 from tensorfold.lanes.scheduler import Scheduler
 from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, THINKING_TEMPLATE, WEATHER, WEATHER_SCHEMA
@@ -35,6 +36,9 @@ VALUES = {
     "enable_thinking": [True, False],
     "reasoning_effort": ["none", "minimal", "high"],
     "thinking_budget": [0, 1, 3, 9],
+    "thinking": [{"type": "disabled"}, {"type": "adaptive"}, {"type": "enabled", "budget_tokens": 3}],
+    "reasoning": [{}, {"enabled": True}, {"effort": "minimal"}, {"max_tokens": 3}],
+    "verbosity": ["low", "medium", "high"],
     "tools": [CHAT_TOOLS, [{"type": "function", "function": WEATHER | {"strict": True}}]],
     "tool_choice": ["auto", "none", "required", FORCE_WEATHER],
     "parallel_tool_calls": [True, False],
@@ -42,7 +46,8 @@ VALUES = {
     "logprobs": [0, 3],
     "score_prompt": [True, False],
 }
-SELDOM = "structured_outputs", "response_format", "tool_choice", "stop", "enable_thinking", "reasoning_effort"
+SELDOM = "structured_outputs", "response_format", "tool_choice", "stop"
+SELDOM += "enable_thinking", "reasoning_effort", "thinking", "reasoning"  # which may contradict each other
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +73,10 @@ def draw_request(rng):
         name: rng.choice(values) for name, values in VALUES.items() if rng.random() < (0.2 if name in SELDOM else 0.5)
     }
     options |= {"seed": rng.getrandbits(64), "max_tokens": rng.choice([0, 1, 2, 20, 50, 50])}
-    return rng.choice([[QUESTION]] * 4 + ["abab" * 9, [70, 71] * 20]), options
+    prompt = rng.choice([[QUESTION]] * 4 + ["abab" * 9, [70, 71] * 20])
+    if prompt != [QUESTION] and rng.random() < 0.9:  # else nearly every raw prompt would be refused
+        options = {name: value for name, value in options.items() if name not in CHAT_ONLY}
+    return prompt, options
 
 
 def outcome(engine, prompt, options):

@@ -6,18 +6,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tensorfold.api.errors import refuse_unsupported, renaming_fields, unsupported
+from tensorfold.api.errors import renaming_fields
 from tensorfold.api.messages.reply import MessageReply
 from tensorfold.engine.chat import CalledFunction, Chat, ContentPart, File, Message, ToolCall, file_text
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import Options, SamplingOptions, Stops, TokenCount
 from tensorfold.engine.shapes import JsonSchema, ResponseFormat
 from tensorfold.engine.tools import MAX_TOOLS, Function, FunctionTool, ToolChoice, ToolName, named_tool
-from tensorfold.errors import PromptTooLong, RequestError
+from tensorfold.errors import PromptTooLong, RequestError, Unsupported
 from tensorfold.text.dialect import Effort
 
-_HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": ([],)}
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -43,9 +42,15 @@ class _Block(msgspec.Struct):
     tool_name: str = ""
 
 
+class _TurnConfig(msgspec.Struct):
+    effort: Effort | None = None
+
+
 class _Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[_Block] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _TurnConfig | None = None
 
 
 class _Tool(msgspec.Struct):
@@ -54,17 +59,13 @@ class _Tool(msgspec.Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    input_examples: list[dict[str, Any]] | None = None
 
 
 class _ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
-
-
-class _Thinking(msgspec.Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: TokenCount | None = None
 
 
 class _Format(msgspec.Struct):
@@ -87,10 +88,10 @@ class _ContextManagement(msgspec.Struct):
 
 class CountRequest(SamplingOptions, frozen=True, kw_only=True):
     messages: Annotated[list[_Turn], Meta(min_length=1)]
+    model: str | None = None
     system: str | list[ContentPart] | None = None
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # its earlier name
     context_management: _ContextManagement | None = None
@@ -103,10 +104,12 @@ class MessageRequest(CountRequest, frozen=True, kw_only=True):
 
 
 def prepare_message(body: dict[str, Any], intake: Intake, model_name: str) -> MessageReply:
-    request = checked(body, MessageRequest)
-    options = msgspec.structs.replace(
-        _options(body, request, intake), max_tokens=request.max_tokens, stop=request.stop_sequences
-    )
+    request = checked_request(body, MessageRequest)
+    stops = [
+        *([request.stop] if isinstance(request.stop, str) else request.stop or []),
+        *(request.stop_sequences or []),
+    ]
+    options = msgspec.structs.replace(_options(request, intake), max_tokens=request.max_tokens, stop=stops)
     try:
         with renaming_fields({"response_format": "output_config.format"}):
             generation = intake.prepare([_chat(request)], options)
@@ -116,21 +119,26 @@ def prepare_message(body: dict[str, Any], intake: Intake, model_name: str) -> Me
 
 
 def count_tokens(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
-    request = checked(body, CountRequest)
-    return {"input_tokens": len(intake.chat_tokens(_chat(request), _options(body, request, intake)))}
+    request = checked_request(body, CountRequest, generates=False)
+    return {"input_tokens": len(intake.chat_tokens(_chat(request), _options(request, intake)))}
 
 
-def _options(body: dict[str, Any], request: CountRequest, intake: Intake) -> Options:
-    refuse_unsupported(body, _HARMLESS_VALUES)
+def _options(request: CountRequest, intake: Intake) -> Options:
     for index, edit in enumerate(request.context_management.edits if request.context_management else []):
         if not edit.type.startswith("clear_thinking"):  # which the template sees to
-            raise unsupported(f"context_management.edits[{index}]", f"Leave {edit.type} out.")
-    thinking, choice, config = request.thinking, request.tool_choice, request.output_config or _OutputConfig()
+            raise Unsupported(f"context_management.edits[{index}]", f"Leave {edit.type} out.")
+    choice, config = request.tool_choice, request.output_config or _OutputConfig()
     shape = config.format or request.output_format
+    asked = request.extended().over(Options())
+    efforts = [turn.output_config.effort for turn in reversed(request.messages) if turn.output_config]
     return request.extended(
-        enable_thinking=thinking.type != "disabled" if thinking else bool(intake.defaults.enable_thinking),
-        thinking_budget=thinking.budget_tokens if thinking else None,
-        reasoning_effort=config.effort,
+        thinking=None,
+        reasoning=None,
+        enable_thinking=bool(
+            intake.defaults.enable_thinking if asked.enable_thinking is None else asked.enable_thinking
+        ),
+        thinking_budget=asked.thinking_budget,
+        reasoning_effort=next(filter(None, [*efforts, config.effort]), asked.reasoning_effort),
         tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools or [])],
         tool_choice=choice and (_CHOICES.get(choice.type) or named_tool(choice.name)),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
@@ -140,16 +148,25 @@ def _options(body: dict[str, Any], request: CountRequest, intake: Intake) -> Opt
 
 def _function(tool: _Tool, field: str) -> FunctionTool:
     if tool.type not in (None, "custom"):
-        raise unsupported(field, f"{tool.type} is one of Anthropic's own tools. Give tools with an input_schema.")
+        raise Unsupported(field, f"{tool.type} is one of Anthropic's own tools. Give tools with an input_schema.")
     if tool.name is None:
         raise RequestError(f"{field}.name: It is required.", f"{field}.name")
-    return FunctionTool(Function(tool.name, tool.description, tool.input_schema, tool.strict))
+    description = tool.description
+    if tool.input_examples:
+        description = (
+            f"{description or ''}\n\nExample inputs: {msgspec.json.encode(tool.input_examples).decode()}".strip()
+        )
+    return FunctionTool(Function(tool.name, description, tool.input_schema, tool.strict))
 
 
 def _chat(request: CountRequest) -> Chat:
     found = [("system", Message("system", request.system))] if request.system else []
+    last_asked = max((index for index, turn in enumerate(request.messages) if turn.role == "user"), default=0)
     for index, turn in enumerate(request.messages):
-        found += _messages(turn, f"messages[{index}].content")
+        if turn.clear_at != "next_user_message" or index >= last_asked:
+            found += _messages(turn, f"messages[{index}].content")
+    if not found:
+        raise RequestError("messages: None has any content.", "messages")
     prefill, last = "", found[-1][1]
     if last.role == "assistant" and not last.tool_calls and len(found) > 1:
         prefill = str(found.pop()[1].content)
@@ -157,6 +174,10 @@ def _chat(request: CountRequest) -> Chat:
 
 
 def _messages(turn: _Turn, field: str) -> Iterator[tuple[str, Message]]:
+    if turn.content is None:
+        if turn.output_config is None:
+            raise RequestError(f"{field}: It is required.", field)
+        return
     blocks = [_Block("text", turn.content)] if isinstance(turn.content, str) else turn.content
     if turn.role == "assistant":
         yield field, _assistant_message(blocks, field)
@@ -172,7 +193,7 @@ def _messages(turn: _Turn, field: str) -> Iterator[tuple[str, Message]]:
 def _assistant_message(blocks: list[_Block], field: str) -> Message:
     for index, block in enumerate(blocks):
         if block.type not in ("text", "thinking", "redacted_thinking", "tool_use"):
-            raise unsupported(f"{field}[{index}]", f"Leave {block.type} blocks out.")
+            raise Unsupported(f"{field}[{index}]", f"Leave {block.type} blocks out.")
     calls = [
         ToolCall(CalledFunction(block.name, block.input), block.id) for block in blocks if block.type == "tool_use"
     ]

@@ -6,26 +6,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tensorfold.api.errors import refuse_unsupported, renaming_fields, unsupported
+from tensorfold.api.errors import renaming_fields
 from tensorfold.api.responses.reply import SEALED_PREFIX, ResponseReply
 from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Choice, Tools, full_name, offered_tools, tool_choice
 from tensorfold.engine.chat import CalledFunction, Chat, Content, ContentPart, Message, ToolCall
-from tensorfold.engine.checking import checked
+from tensorfold.engine.fields import checked_request
+from tensorfold.engine.foreign_fields import SEND_EVERYTHING
 from tensorfold.engine.intake import Intake
-from tensorfold.engine.options import SamplingOptions
+from tensorfold.engine.options import SamplingOptions, Verbosity
 from tensorfold.engine.shapes import JsonSchema, ResponseFormat
-from tensorfold.errors import RequestError
-from tensorfold.text.dialect import Effort
+from tensorfold.engine.tools import MAX_TOOLS
+from tensorfold.errors import RequestError, Unsupported
 
-_SEND_ALL = "Nothing is stored here, so send the whole conversation as input, with store set to false."
-_HARMLESS_VALUES = {
-    "background": (False,),
-    "context_management": ([],),
-    "moderation": (),
-    "prompt": (),
-    "top_logprobs": (0,),
-    "truncation": ("disabled",),
-}
 _ECHOED: dict[str, Any] = {  # with the defaults of those that a Response must have
     "parallel_tool_calls": True,
     "tool_choice": "auto",
@@ -46,10 +38,7 @@ class _Item(msgspec.Struct):
     output: Content | None = None
     summary: list[ContentPart] | None = None
     encrypted_content: str | None = None
-
-
-class _Reasoning(msgspec.Struct):
-    effort: Effort | None = None
+    tools: Tools | None = None  # of an additional_tools item
 
 
 class _Format(msgspec.Struct):
@@ -60,49 +49,55 @@ class _Format(msgspec.Struct):
 
 class _Text(msgspec.Struct):
     format: _Format | None = None
+    verbosity: Verbosity | None = None
+
+
+class _CacheOptions(msgspec.Struct):
+    """None is served. It is here for its fields to be checked."""
 
 
 class ResponseRequest(SamplingOptions, frozen=True, kw_only=True):
     input: str | Annotated[list[_Item], Meta(min_length=1)]
+    model: str | None = None
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: Tools | None = None
     tool_choice: Choice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: _Reasoning | None = None
     text: _Text | None = None
     include: list[str] | None = None
     stream: bool | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
 
 def prepare_response(body: dict[str, Any], intake: Intake, model_name: str) -> ResponseReply:
-    for field in ("previous_response_id", "conversation"):
-        if body.get(field) is not None:
-            raise unsupported(field, _SEND_ALL)
-    refuse_unsupported(body, _HARMLESS_VALUES)
-    request = checked(body, ResponseRequest)
-    include, offered = request.include or [], offered_tools(request.tools or [])
+    request = checked_request(body, ResponseRequest)
+    items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+    include, text, offered = request.include or [], request.text or _Text(), offered_tools(request.tools or [])
+    for index, item in enumerate(items):
+        offered += offered_tools(item.tools or [], f"input[{index}].tools")
+    if len(offered) > MAX_TOOLS:
+        raise RequestError(f"tools: There are more than {MAX_TOOLS:,}.", "tools")
     if "message.output_text.logprobs" in include:
-        raise unsupported("include", "Ask /v1/chat/completions for logprobs.")
-    shape = request.text.format if request.text else None
+        raise Unsupported("include", "Ask /v1/chat/completions for logprobs.")
+    shape = text.format
     options = request.extended(
         max_tokens=request.max_output_tokens,
-        reasoning_effort=request.reasoning and request.reasoning.effort,
+        verbosity=text.verbosity or request.verbosity,
         tools=[tool.function for tool in offered],
         tool_choice=tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         response_format=shape and ResponseFormat(shape.type, JsonSchema(shape.schema, shape.strict)),
     )
     with renaming_fields({"messages": "input", "response_format": "text.format"}):
-        generation = intake.prepare([_chat(request)], options)
+        generation = intake.prepare([_chat(request.instructions, items)], options)
     echoed = {field: default if body.get(field) is None else body[field] for field, default in _ECHOED.items()}
     seals = "reasoning.encrypted_content" in include
     return ResponseReply(generation, {"model": model_name, **echoed}, offered, seals, streamed=bool(request.stream))
 
 
-def _chat(request: ResponseRequest) -> Chat:
-    found = [("instructions", Message("system", request.instructions))] if request.instructions else []
-    items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+def _chat(instructions: str | None, items: list[_Item]) -> Chat:
+    found = [("instructions", Message("system", instructions))] if instructions else []
     for index, item in enumerate(items):
         field = f"input[{index}]"
         if item.type in ("function_call_output", "custom_tool_call_output"):
@@ -111,10 +106,12 @@ def _chat(request: ResponseRequest) -> Chat:
             if item.role is None:
                 raise RequestError(f"{field}.role: It is required.", f"{field}.role")
             found.append((f"{field}.content", Message(item.role, item.content)))
-        else:  # a turn of the model's is several items, and one message
+        elif item.type != "additional_tools":  # a turn of the model's is several items, and one message
             if not found or found[-1][1].role != "assistant":
                 found.append((field, Message("assistant")))
             _add_output(item, found[-1][1], field)
+    if not found:
+        raise RequestError("input: It has no message.", "input")
     return Chat([message for _, message in found], [field for field, _ in found])
 
 
@@ -130,7 +127,7 @@ def _add_output(item: _Item, message: Message, field: str) -> None:
         message.tool_calls = message.tool_calls or []
         message.tool_calls.append(call)
     else:
-        raise unsupported(field, _SEND_ALL if item.type == "item_reference" else f"Leave {item.type} items out.")
+        raise Unsupported(field, SEND_EVERYTHING if item.type == "item_reference" else f"Leave {item.type} items out.")
 
 
 def _reasoning_in(item: _Item) -> str:

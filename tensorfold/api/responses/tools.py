@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from tensorfold.api.errors import unsupported
 from tensorfold.engine.tools import MAX_TOOLS, Function, FunctionTool, ToolChoice, ToolName, allowed_tools, named_tool
-from tensorfold.errors import RequestError
+from tensorfold.errors import RequestError, Unsupported
 
 CUSTOM_PARAMETER = "input"  # a custom tool takes free text, which becomes its one argument
 
@@ -55,7 +54,7 @@ def offered_tools(tools: list[Tool], field: str = "tools", namespace: str | None
     for index, tool in enumerate(tools):
         place = f"{field}[{index}]"
         if tool.type not in ("function", "custom", "namespace"):
-            raise unsupported(place, f"{tool.type} is one of OpenAI's own tools. Give function or custom tools.")
+            raise Unsupported(place, f"{tool.type} is one of OpenAI's own tools. Give function or custom tools.")
         if tool.name is None:
             raise RequestError(f"{place}.name: It is required.", f"{place}.name")
         name = full_name(namespace, tool.name)
