@@ -14,6 +14,7 @@ from starlette.routing import Route
 from tensorfold.api.chat import ChatRequest, prepare_chat
 from tensorfold.api.completions import CompletionRequest, prepare_completion
 from tensorfold.api.messages.request import CountRequest, MessageRequest, count_tokens, prepare_message
+from tensorfold.api.model_names import require_served
 from tensorfold.api.openapi import openapi_document
 from tensorfold.api.replying import GenerationResponse, ReplyFormat
 from tensorfold.api.responses.request import ResponseRequest, prepare_response
@@ -32,8 +33,14 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
     large_bodies, bodies_with_pdfs = _SlowBodies(), _SlowBodies()
+    launched = current_leader().settings
 
     def posted(answer: Callable[[dict[str, Any], Intake, Leader], Response]) -> Endpoint:
+        def parse_and_answer(body: bytearray, intake: Intake, leader: Leader) -> Response:
+            fields = parse_object(body)
+            require_served(fields.get("model"), leader.settings, launched)
+            return answer(fields, intake, leader)
+
         async def endpoint(request: Request) -> Response:
             body, leader = await read_body(request), current_leader()
             intake = leader.serving().intake
@@ -41,7 +48,7 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
                 bodies_with_pdfs if _PDF_IN_BASE64 in body else large_bodies if len(body) > LARGE_BODY_BYTES else None
             )
             async with line.turn(request, len(body)) if line else contextlib.nullcontext():
-                return await asyncio.to_thread(lambda: answer(parse_object(body), intake, leader))  # it may tokenize
+                return await asyncio.to_thread(parse_and_answer, body, intake, leader)  # it may tokenize
 
         return endpoint
 
@@ -64,7 +71,9 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
         return JsonResponse({"object": "list", "data": [model_card()], "has_more": False})
 
     async def model(request: Request) -> Response:
-        return JsonResponse(model_card())  # whatever the name, as with requests
+        settings, card = current_leader().settings, model_card()
+        await asyncio.to_thread(require_served, request.path_params["name"], settings, launched)
+        return JsonResponse(card)
 
     posts: dict[str, tuple[type[msgspec.Struct], Endpoint]] = {
         "/v1/chat/completions": (ChatRequest, generating(prepare_chat)),

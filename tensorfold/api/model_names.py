@@ -1,0 +1,43 @@
+"""Which names in a request's `model` this server answers to: all but another model's."""
+
+import os
+import re
+
+from tensorfold.engine.settings import Settings
+from tensorfold.errors import ModelNotFound
+from tensorfold.models import library
+
+# Gateways and agents put these before a name, to say which API to speak.
+_PROVIDERS = re.compile(r"(?:(?:anthropic|azure|google|hosted_vllm|local|openai|openrouter|tensorfold)/){0,3}")
+# Agents hard-code these, and none has weights that could be served. gpt-oss has.
+_STAND_INS = re.compile(r"local|(?:chatgpt|claude|codex|gemini|gpt(?!-oss)|o\d)(?:-[^/]*)?")
+_SNAPSHOT = re.compile(r"models--([^/]+)--([^/]+)/snapshots/")
+
+
+def require_served(asked: object, serving: Settings, launched: Settings) -> None:
+    """A switch leads only to a model in the cache or back to the launched one, so those are all that were served."""
+    if not isinstance(asked, str):
+        return
+    name = _plain(asked)
+    bare = _PROVIDERS.sub("", name, count=1)
+    if {name, bare} & _names_of(serving.model, serving.name) or _STAND_INS.fullmatch(bare):
+        return
+    if (
+        "/" in name
+        or name in _names_of(launched.model, launched.name)
+        or any(name in _names_of(model_id) for model_id in library.stored_ids())
+    ):
+        raise ModelNotFound(asked, serving.name or serving.model)
+
+
+def _names_of(model: str, given_name: str | None = None) -> set[str]:
+    names = [model, given_name or model]
+    if os.path.isdir(folder := os.path.expanduser(model)):
+        names += [os.path.abspath(folder), os.path.realpath(folder)]
+        names += [f"{owner}/{repository}" for owner, repository in _SNAPSHOT.findall(os.path.realpath(folder))]
+    return {one for name in map(_plain, names) for one in (name, name.rpartition("/")[2])}
+
+
+def _plain(name: str) -> str:
+    """The hub ignores case too."""
+    return name.strip().rstrip("/").lower()
