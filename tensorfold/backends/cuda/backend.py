@@ -206,6 +206,11 @@ class CudaBackend:
         self._settle_sum()
         self._append(rowwise.norm_heads, x.values, heads, weight, epsilon)
 
+    def scale(self, x: GpuRows, factors: torch.Tensor) -> GpuRows:
+        out = self.new_rows(x.width, x.buffer.dtype)
+        self._append(rowwise.scale, x.values, factors, out.values)
+        return out
+
     def gate(self, gates: GpuRows, x: GpuRows, *, with_silu: bool, limit: float | None = None) -> GpuRows:
         out = self.new_rows(x.width)
         self._append(rowwise.gate, gates.values, x.values, with_silu, limit, out.values)

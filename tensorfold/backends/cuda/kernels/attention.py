@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from tensorfold.backends.cuda.kernels.launch import launch
-from tensorfold.backends.cuda.kernels.numbers import load_cached, saturated, store_cached
+from tensorfold.backends.cuda.kernels.numbers import cacheable, load_cached, store_cached
 from tensorfold.backends.shapes import PAGE_ROWS, QueryHeads
 
 SPAN_KEYS, STRANDS = 512, 32
@@ -99,10 +99,11 @@ def _rotate_and_store(
 
     if head < HEADS:
         tl.store(
-            queries + row * queries_stride + head * HEAD_DIM + dim, saturated(rotated, queries.dtype.element_ty), inside
+            queries + row * queries_stride + head * HEAD_DIM + dim, cacheable(rotated, queries.dtype.element_ty), inside
         )
     else:
         value = tl.load(source + KV_HEADS * HEAD_DIM + dim, inside, 0.0).to(tl.float32)
+        value = cacheable(value, pages.dtype.element_ty)
         # Earlier rows multiply this value by zero, which NaN would survive. So a NaN moves to the key,
         # where only the rows that may see it meet it.
         is_nan = value != value

@@ -95,14 +95,25 @@ def weight_tile(
 
 @triton.jit
 def saturated(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """So that one outlier doesn't become an infinity in the cache. Bytes stand for E4M3."""
+    """Bytes stand for E4M3."""
     LARGEST: tl.constexpr = 448.0 if DTYPE.primitive_bitwidth == 8 else 65504.0 if DTYPE.is_fp16() else 3.38e38
     return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
 
 
 @triton.jit
+def cacheable(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What 16 bits can't hold becomes NaN, which fails the request: an infinite key might only weigh nothing."""
+    if DTYPE.primitive_bitwidth == 8:
+        x = saturated(x, DTYPE)
+    else:
+        ROUNDS_TO_INFINITY: tl.constexpr = 65520.0 if DTYPE.is_fp16() else 2.0**128 - 2.0**119
+        x = tl.where(tl.abs(x) < ROUNDS_TO_INFINITY, x, float("nan"))
+    return x
+
+
+@triton.jit
 def store_cached(place: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
-    x = saturated(x, place.dtype.element_ty)
+    x = cacheable(x, place.dtype.element_ty)
     if place.dtype.element_ty == tl.uint8:  # to nearest, ties to even
         bits, size = x.to(tl.int32, bitcast=True), tl.abs(x)
         magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43F00000)  # NaN's code is that of 480

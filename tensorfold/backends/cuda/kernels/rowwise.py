@@ -64,6 +64,26 @@ def join_pieces(pieces: torch.Tensor, runs: torch.Tensor, widest_run: int, out: 
 
 
 @triton.jit(do_not_specialize=["rows"])
+def _scale(
+    x: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    row, column, inside = _own_tile(rows, width)
+    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + column, values * tl.load(factors + column, column < width, 0.0), inside)
+
+
+def scale(rows: int, x: torch.Tensor, factors: torch.Tensor, out: torch.Tensor) -> None:
+    width = out.shape[1]
+    launch(_scale, _tiles(rows, width), x, factors, out, rows, width, x.stride(0), out.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _gate(
     gates: tl.tensor,
     x: tl.tensor,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tensorfold.backends.cuda.kernels.launch import launch
-from tensorfold.backends.cuda.kernels.numbers import load_cached, saturated, store_cached
+from tensorfold.backends.cuda.kernels.numbers import cacheable, load_cached, saturated, store_cached
 from tensorfold.backends.shapes import PAGE_ROWS, RING_ROWS, Sparsity
 
 SCORED_ROWS = 128  # whose scores are held at once
@@ -283,7 +283,7 @@ def _attend_latents(
     DTYPE: tl.constexpr = tl.bfloat16 if queries.dtype.element_ty.is_bf16() else tl.float16
     head, dim = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, DIMS)[None, :]
     offset, inside = row * stride + head * WIDTH + dim, (head < heads) & (dim < WIDTH)
-    vectors = saturated(tl.load(queries + offset, inside, 0.0).to(tl.float32), DTYPE).to(DTYPE)
+    vectors = cacheable(tl.load(queries + offset, inside, 0.0).to(tl.float32), DTYPE).to(DTYPE)
     page_table = page_tables + tl.load(lanes + row) * page_table_stride
     pooled_keys = tl.minimum(length // POOL_ROWS, POOLS) * POOL_ROWS
     keys = pooled_keys + length % POOL_ROWS if WITH_TAIL else pooled_keys
