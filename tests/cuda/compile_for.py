@@ -1,12 +1,16 @@
 """Compiles every kernel variant for one GPU architecture, with no GPU, and prints what each needs.
 
-    python -m tests.cuda.compile_for 121 101376
+    python -m tests.cuda.compile_for 121 [--few] [--paired-floats]
 
 It drives the real backend, so kernels are specialized for the alignment that they will really meet.
 """
 
+import argparse
 import json
-import sys
+import os
+import re
+import subprocess
+import tempfile
 
 import numpy as np
 import torch
@@ -16,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tensorfold.backends.cuda.backend import CudaBackend
 from tensorfold.backends.cuda.gpu import Gpu
 from tensorfold.backends.cuda.kernels import sampling, staging
+from tensorfold.backends.cuda.kernels.launch import only_compiling
 from tensorfold.backends.cuda.memory import DTYPES
 from tensorfold.backends.interface import Batch, Draw
 from tensorfold.backends.sampling import Sampling
@@ -23,6 +28,7 @@ from tensorfold.backends.shapes import DeltaShape, QueryHeads, Routing, Sparsity
 from tensorfold.backends.stored import Packing
 from tests.support.backend import Packed, Weights, vector
 
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 121: 99 << 10}  # the most for one block, by compute capability
 HIDDEN, MAX_ROWS = 4096, 1024
 ROW_COUNTS = 1, 64, 256, MAX_ROWS  # one for each tile
 HEADS = {
@@ -67,7 +73,7 @@ def launch_everything(gpu, dtype):
 
     def body():
         residual = backend.embed(batch.tokens, plain, bounds)
-        x = backend.rms_norm(residual, weight, 1e-5)
+        x = backend.scale(backend.rms_norm(residual, weight, 1e-5), weight)
         backend.gate(*backend.linear(x, biased).split([HIDDEN // 4] * 2), with_silu=True)
         backend.add_into(residual, backend.gather(backend.linear(x, plain), bounds))
         backend.add_into(residual, backend.rms_norm(residual, weight, 1e-5))
@@ -106,7 +112,13 @@ def experts(backend, batch):
         backend.new_rows(HIDDEN),
         backend.load_vector(vector(np.ones(300, np.float32))),
     )
-    for packing in (Packing("E4M3", 128), Packing("U4", 64, "BF16")):
+    backend.logits(x, backend.load_matrix([Weights(torch.zeros(288, HIDDEN), "F32")]))
+    for packing in (
+        Packing("E4M3", 128),
+        Packing("E4M3", 32, "E8M0"),
+        Packing("I8", 64, "F16"),
+        Packing("U4", 64, "BF16"),
+    ):
         matrix = backend.load_matrix([Packed(rng, (32, HIDDEN), packing)])
         backend.linear(x, matrix)
     backend.embed(batch.tokens, matrix, (0, 32, 64))
@@ -152,36 +164,74 @@ def launch_sampling(backend, logits):
 
 
 def launch_staging():
-    class OnGpu(torch.Tensor):
-        is_cuda = True  # so that the fences are compiled
-
     slots, counts = torch.zeros(2, 2, HIDDEN, dtype=torch.int16), torch.zeros(staging.BELL_FIELDS, dtype=torch.int64)
-    staging.all_gather(slots[0, 0].as_subclass(OnGpu), slots[1], 0, slots, counts, counts)
+    staging.all_gather(slots[0, 0], slots[1], 0, slots, counts, counts)
 
 
-def main(capability, shared_bytes):
+def launch_few(gpu):
+    """Of those whose tile follows the row count: attention, and a product that scales its sums and adds a bias."""
+    backend, zeros = CudaBackend(gpu, SilentWire(), ["BF16"]), np.zeros(256, np.int32)
+    batch = Batch(zeros, np.arange(256, dtype=np.int32), zeros, np.zeros((1, 64), np.int32), zeros, zeros[None, :3])
+    packed = Packed(np.random.default_rng(0), (384, 128), Packing("E2M1", 16, "E4M3"))
+    matrix = backend.load_matrix([packed], vector(np.ones(384, np.float32)))
+    pages = backend.allocate(1, 1, backend.kv_page_bytes(64, False))
+
+    def layer():
+        qkv, angles = backend.linear(backend.new_rows(128), matrix), backend.new_rows(64, torch.float32)
+        return backend.attention(qkv, angles, QueryHeads(4, 4, 0), 64, pages, False, batch)
+
+    recorded = backend.record(layer, 256)
+    for rows in (1, 256):
+        recorded.run(rows)
+
+
+def sass_of(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
+
+
+def facts_of(kernel):
+    ptx, sass = kernel.asm["ptx"], sass_of(kernel)
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "reads_bytes": "ptr<i8>" in kernel.asm["ttir"],
+        "float32_dot": bool(re.search(r"tt\.dot .*xf32> \*", kernel.asm["ttir"])),
+        "bf16": "bf16" in ptx,
+        "atomics": "atom." in ptx,
+        "paired_floats": "f32x2" in ptx,
+        "asks_for_fma": bool(re.search(r"\b(fma|div|sqrt|rcp)\.r[nzmp]", ptx)),  # which ptxas builds from them
+        "fmas": len(re.findall(r"\bFFMA", sass)),
+        "tensor_cores": bool(re.search(r"\bHG?MMA", sass)),
+        "wide_mma": "HGMMA" in sass,
+        "ptxas": re.search(rb"V(\d+\.\d+\.\d+)|$", kernel.asm["cubin"])[0][1:].decode(),  # from its note, if any
+    }
+
+
+def main(capability, few, paired_floats):
+    if paired_floats:  # as Triton has it by itself
+        del os.environ["DISABLE_LLVM_OPT"]
     triton.runtime.driver.set_active(Driver(capability))
     compiled = {}
-
-    def compile_only(function, grid):
-        def compile_it(*arguments, **options):
-            kernel = function.warmup(*arguments, grid=grid, **options)
-            compiled[kernel.hash] = kernel
-
-        return compile_it
-
-    triton.JITFunction.__getitem__ = compile_only
-    gpu = Gpu(torch.device("cpu"), "none", "none", f"sm_{capability}", shared_bytes, False)
-    for dtype in HEADS:
-        backend, logits = launch_everything(gpu, dtype)
-    launch_sampling(backend, logits)
-    launch_staging()
-    for kernel in compiled.values():
-        ptx = kernel.asm["ptx"]
-        facts = {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "cubin_bytes": len(kernel.asm["cubin"])}
-        facts |= {"reads_bytes": "ptr<i8>" in kernel.asm["ttir"], "wide_mma": "wgmma" in ptx}
-        print(json.dumps(facts | {"tensor_cores": "mma" in ptx, "bf16": "bf16" in ptx, "atomics": "atom." in ptx}))
+    gpu = Gpu(torch.device("cpu"), "none", "none", f"sm_{capability}", SHARED_BYTES[capability], False)
+    gpu = gpu.with_tiles_as_asked()
+    with only_compiling(lambda kernel: compiled.setdefault(kernel.hash, kernel)):
+        if few:
+            launch_few(gpu)
+        else:
+            for dtype in HEADS:
+                backend, logits = launch_everything(gpu, dtype)
+            launch_sampling(backend, logits)
+            launch_staging()
+    device, kernels = gpu.describe(), [facts_of(kernel) for kernel in compiled.values()]
+    print(json.dumps({"architecture": device.architecture, "toolchain": device.toolchain, "kernels": kernels}))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capability", type=int)
+    parser.add_argument("--few", action="store_true")
+    parser.add_argument("--paired-floats", action="store_true")
+    main(**vars(parser.parse_args()))

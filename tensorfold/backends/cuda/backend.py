@@ -121,7 +121,7 @@ class CudaBackend:
         """All that the recorded passes and sampling can need, so that no rank compiles while another waits for it."""
         if self._gpu.is_interpreter:
             return
-        with compiling_ahead(self._gpu.capability, self._gpu.shared_bytes, report):
+        with compiling_ahead(self._gpu.shared_bytes, report):
             for recording in self._recordings:
                 recording.launch_every_variant()
             for bounds in token_bounds:

@@ -49,6 +49,7 @@ class Gpu:
         found = torch.cuda.get_device_properties(place)
         if (found.major, found.minor) < OLDEST_CAPABILITY:
             raise StartError(f"The {found.name} is older than Ampere, which the kernels need. Use --device cpu.")
+        toolchain.start_driver()
         gpu = cls(
             place,
             found.name,
