@@ -1,4 +1,4 @@
-"""Examines hosts by starting real ranks on them: each alone, and then each two together."""
+"""Examines hosts by starting real ranks on them: each alone, all as a launch would, and each two together."""
 
 import contextlib
 import itertools
@@ -8,10 +8,10 @@ import msgspec
 
 from tensorfold.engine.launching import open_launcher
 from tensorfold.engine.settings import Settings
-from tensorfold.errors import StartError, TensorFoldError
+from tensorfold.errors import TensorFoldError
 from tensorfold.ranks.group import RankGroup
 from tensorfold.ranks.messages import Surveyed
-from tensorfold.ranks.transports import LEAST_LOCKABLE_BYTES, choose_transport, roce_exposure, roce_obstacle
+from tensorfold.ranks.transports import LEAST_LOCKABLE_BYTES, roce_exposure, roce_obstacle
 from tensorfold.transport import verbs
 from tensorfold.transport.network import private_roce_links, roce_links
 
@@ -49,7 +49,7 @@ class Report(msgspec.Struct):
 
 
 def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
-    report, surveys, places = Report(), {}, set()
+    report, surveys = Report(), {}
     slots = {name: slot for slot, name in enumerate(settings.hosts or ["localhost"])}
 
     @contextlib.contextmanager
@@ -63,19 +63,19 @@ def examine(settings: Settings, announce: Callable[[str], None]) -> Report:
             try:
                 with ranks_on(name) as group:
                     [surveys[name]] = group.surveys
-                    places.add(group.members[0].process.place)
             except TensorFoldError as error:
                 what, _, fix = str(error).rpartition("\n")
                 report.faults.append(Fault(what or fix, fix if what else f"Mend that on {name}, and run this again."))
+        if len(surveys) > 1:
+            # What keeps them from starting together shows below, among the hosts' faults or a pair's.
+            with contextlib.suppress(TensorFoldError), ranks_on(*surveys) as group:
+                surveys = dict(zip(surveys, group.surveys, strict=True))  # the leader's host now faces the others
+                report.transport, report.reason, _ = group.choose_transport("auto")
         for name, survey in surveys.items():
             device = survey.device
             free_gib = device.memory.free_bytes / 2**30
             report.hosts.append(HostReport(name, device.name, device.kind, free_gib, survey.network.address))
         report.faults += faults_of(surveys)
-        if len(surveys) > 1:
-            with contextlib.suppress(StartError):  # unlike devices, which are among the faults
-                choice = choose_transport("auto", list(surveys), list(surveys.values()), one_host=len(places) == 1)
-                report.transport, report.reason = choice.name, choice.reason
 
         for pair in itertools.combinations(surveys, 2):
             ends = [surveys[name] for name in pair]

@@ -60,10 +60,9 @@ class Network(msgspec.Struct, frozen=True):
     def of_this_host(cls, leader_address: str, rdma: Path = Path("/sys/class/infiniband")) -> "Network":
         found = tuple(interfaces())
         roce, infiniband = tuple(_roce_ports(rdma, found)), tuple(_infiniband_ports(rdma))
-        if leader_address == LOOPBACK:  # all ranks are here, so nothing leaves this host
-            private_names = frozenset(psutil.net_if_stats())
-        else:
-            from tensorfold.transport.private_links import private_interface_names  # it is slow to load
+        private_names: frozenset[str] = frozenset()
+        if roce or infiniband or leader_address != LOOPBACK:  # or else nothing asks, and this is slow to load
+            from tensorfold.transport.private_links import private_interface_names
 
             private_names = private_interface_names()
         opens_rdma = bool(roce or infiniband) and verbs.library_finds_devices()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorfold.transport.network import Network
+from tensorfold.transport.network import LOOPBACK, Network
 from tests.support.lab import SUBNET, Lab
 
 pytestmark = pytest.mark.hosts
@@ -46,3 +46,14 @@ def test_private_interfaces(commands, private, tmp_path):
         with lab.inside("a"):
             found = Network.of_this_host(lab.addresses["a"]).private_names
     assert found & {"lan", "left", "right", "top", "middle", "side"} == set(private.split())
+
+
+def test_a_host_with_rdma_that_doctor_examines_alone_is_judged_by_its_routes(tmp_path):
+    (port := tmp_path / "rdma/mlx5_0/ports/1").mkdir(parents=True)
+    (port / "link_layer").write_text("InfiniBand\n")
+    (port / "state").write_text("4: ACTIVE\n")
+    with Lab(tmp_path, "a") as lab:
+        lab.cable("a", "left", "10.72.1.1/24", "switch", "left")
+        lab.ip("a", f"route add default via {GATEWAY}")
+        with lab.inside("a"):
+            assert Network.of_this_host(LOOPBACK, tmp_path / "rdma").private_names & {"lan", "left"} == {"left"}

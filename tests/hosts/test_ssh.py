@@ -174,7 +174,7 @@ def test_doctor_measures_each_link_and_names_a_host_that_it_cannot_reach(lab):
     assert [(*link["hosts"], link["transport"]) for link in report["links"]] == [
         (*pair, "tcp") for pair in ("ab", "ac", "bc")
     ]
-    assert (report["transport"], report["reason"]) == ("tcp", "encrypted, and not RoCE: a has no RoCE port that is up")
+    assert (report["transport"], "not RoCE: rank 0 on a has no RoCE port" in report["reason"]) == ("tcp", True)
     assert all(link["latency_us"] > 0 and link["gb_per_s"] > 0 for link in report["links"])
     assert (result.returncode, ["python3 -V" in fault["fix"] for fault in report["faults"]]) == (1, [True, True])
 
