@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tensorfold import Engine
+from tensorfold.ranks.channel import LeaderEnd
 from tests.support.checkpoints import ROOT
 from tests.support.lab import Lab
 from tests.support.server import Server, is_gone, wait_for
@@ -65,6 +66,16 @@ def test_ranks_on_three_nodes_give_one_ranks_bits_also_after_a_kill_and_are_rele
         server.process.terminate()
         assert server.process.wait(30) == 0
         wait_for(lambda: all(map(is_gone, server.ranks)) and cpus_in_use() == 0)
+
+
+def test_the_lan_does_not_show_what_would_let_a_stranger_join_as_a_rank(lab, tiny_model, monkeypatch):
+    invitations, invite = [], LeaderEnd.invite
+    monkeypatch.setattr(LeaderEnd, "invite", lambda *given: invitations.append(invite(*given)) or invitations[-1])
+    with lab.watching("b") as segments, Engine(tiny_model, ray=True, tp=3):
+        pass
+    seen = b"".join(payload for _, _, payload in segments)
+    assert b"_Minder" in seen  # Ray's own calls
+    assert [each.identity.encode() in seen for each in invitations] == [False] * 3
 
 
 def test_an_engine_in_a_submitted_job(lab, leaders_model):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+from nacl.public import PrivateKey, PublicKey, SealedBox
 
 from tensorfold.errors import StartError
 from tensorfold.ranks.launchers.interface import HostUnfit, RankProcess
@@ -65,14 +66,24 @@ class RayLauncher:
 
 
 class _Minder(LocalRank):
-    def locate(self) -> tuple[str, str, str]:
-        return socket.gethostname(), ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    def __init__(self) -> None:
+        super().__init__()
+        self._key = PrivateKey.generate()
+
+    def introduce(self) -> tuple[str, str, str, bytes]:
+        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return socket.gethostname(), node_id, address, bytes(self._key.public_key)
+
+    def invite_sealed(self, sealed: bytes) -> None:
+        self.invite(SealedBox(self._key).decrypt(sealed))
 
     def read(self) -> bytes:
         return os.read(self.output_fd, 1 << 16)
 
 
 class RayRank:
+    _minders_key: PublicKey  # once it is prepared
+
     def __init__(self, minder: Any, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self.host = self.place = "a Ray node"
@@ -82,18 +93,20 @@ class RayRank:
         threading.Thread(target=self._relay_output, args=(relay_fd,), daemon=True).start()
 
     def prepare(self, announce: Callable[[str], None]) -> None:
-        location, deadline_s = self._minder.locate.remote(), time.monotonic() + self._timeout_s
-        while not ray.wait([location], timeout=5)[0] and time.monotonic() < deadline_s:
+        introduction, deadline_s = self._minder.introduce.remote(), time.monotonic() + self._timeout_s
+        while not ray.wait([introduction], timeout=5)[0] and time.monotonic() < deadline_s:
             announce("Waiting for Ray to start the ranks")
         try:
-            self.host, self.place, address = ray.get(location, timeout=0)
+            self.host, self.place, address, key = ray.get(introduction, timeout=0)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise HostUnfit(f"Ray can't start a rank: {cause}\nEvery node needs this release of tensorfold.") from error
         self.leader_address, self._is_placed = network.address_towards(address), True
+        self._minders_key = PublicKey(key)
 
     def invite(self, line: bytes) -> None:
-        self._minder.invite.remote(line)
+        """Ray's calls cross in the clear, and whoever read this line could join as the rank."""
+        self._minder.invite_sealed.remote(SealedBox(self._minders_key).encrypt(line))
 
     def exit_status(self) -> int | None:
         status: int | None = self._ask(self._minder.exit_status)
