@@ -28,7 +28,8 @@ def _nothing_is_penalized(value: Any, holder: Mapping[str, Any]) -> bool:
     return value == -1 or all(holder.get(name) in (None, off) for name, off in penalties.items())
 
 
-_OFF, _ON, _EMPTY = (False,), (True,), ("", [], {})  # 0 is False too, and 1 is True
+_OFF, _ON = (False,), (True,)  # 0 is False too, and 1 is True
+_EMPTY: Neutral = "", [], {}
 
 # Names for one thing. A route serves them all if it serves one.
 LENGTH_NAMES = "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"
