@@ -1,13 +1,15 @@
-"""A model laid out as FP4-Local is, through the whole CUDA backend. Ranks are threads, and take parts."""
+"""A model laid out as FP4-Local is, through the whole CUDA backend."""
 
 import numpy as np
 import pytest
 import torch
 
+from tensorfold import Engine
 from tensorfold.ranks.step import Part
 from tests.support.alone import first_part, runner_for
 from tests.support.backend import EMULATED, GPU_TARGETS
 from tests.support.checkpoints import reference_logprobs
+from tests.support.exactness import always_draft, bits
 from tests.support.fp4_local import save_twins
 from tests.support.ranks import on_each
 
@@ -48,3 +50,17 @@ def test_compressed_scales_give_the_bits_of_plain_ones_at_one_rank_and_three(tar
     their_error = np.abs(reference_logprobs(widened, TOKENS, torch.bfloat16) - exact).mean()
     print(f"mean error {our_error:.5f}, and bfloat16 transformers' {their_error:.5f}")
     assert our_error <= 1.25 * their_error
+
+
+@pytest.mark.ptx
+@pytest.mark.thorough
+@pytest.mark.timeout(1200)
+def test_an_engine_starts_on_them_and_replies_with_the_same_bits(emulator, tmp_path, monkeypatch):
+    compressed, plain, _ = save_twins(tmp_path, **TWO_LAYERS)
+    always_draft(monkeypatch, copies=False)
+    replies = []
+    for folder, ranks in ((plain, 1), (compressed, 3)):
+        with Engine(folder, device="cuda", tp=ranks, context=48, parallel=1, chunk=24) as engine:
+            replies.append(engine.generate(TOKENS, max_tokens=4, ignore_eos=True, score_prompt=True, seed=1))
+    assert bits(replies[0]) == bits(replies[1])
+    assert all(reply.drafted for reply in replies)
