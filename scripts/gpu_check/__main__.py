@@ -61,7 +61,7 @@ def set_up(report: Report, wheels: Path | None, emulate: bool) -> Machine:
         if not can_run:
             raise Failed(NO_GPU)
         with tempfile.NamedTemporaryFile() as facts:
-            command = [sys.executable, HERE / "machine.py", facts.name, *["--emulate"] * emulate]
+            command = [sys.executable, str(HERE / "machine.py"), facts.name, *["--emulate"] * emulate]
             workspace.run(Job("Describing the machine", command, prints_figures=True))
             return Machine(**json.load(facts))
 
