@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.triton, pytest.mark.timeout(1200)]
 
 GB10_SHARED_BYTES = 99 << 10
 FOLLOW_THE_ROWS = "_product", "_attend"  # their tiles do
+[REQUIREMENT] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cuda"]
+OLDEST_TRITON = REQUIREMENT.removeprefix("triton>=") + ".0"
 
 
 def installed_apart(package, version):
@@ -56,12 +58,9 @@ def assert_sound(compiled, shared_bytes, *, wide_mma=False):
     assert any(kernel["wide_mma"] for kernel in kernels) == wide_mma
 
 
-def oldest_triton():
-    """Its version, and the variables that make a process use it."""
-    [requirement] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cuda"]
-    version = requirement.removeprefix("triton>=") + ".0"
+def triton_of(version):
     nvdisasm = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/nvdisasm")  # knows sm_121
-    return version, {"PYTHONPATH": installed_apart("triton", version), "TRITON_NVDISASM_PATH": nvdisasm}
+    return {"PYTHONPATH": installed_apart("triton", version), "TRITON_NVDISASM_PATH": nvdisasm}
 
 
 def cuda_13_0s_ptxas():
@@ -91,19 +90,19 @@ def test_ptxas_13_0_fuses_paired_floats_and_the_cache_keeps_each_toolchain_apart
         assert all(f"ptxas {kernel['ptxas']}," in compiled["toolchain"] for kernel in compiled["kernels"])
 
 
-def test_the_oldest_triton_fuses_nothing_with_its_own_ptxas():
-    version, variables = oldest_triton()
-    compiled = compile_for(121, "--few", **variables)
-    assert compiled["toolchain"].startswith(f"Triton {version}, ptxas 12.9.")
+@pytest.mark.parametrize("version", [OLDEST_TRITON, pytest.param("3.7.1", marks=pytest.mark.thorough)])  # torch 2.13's
+def test_an_older_triton_fuses_nothing_with_its_own_ptxas(version):
+    compiled = compile_for(121, "--few", **triton_of(version))
+    print(compiled["toolchain"])
+    assert compiled["toolchain"].startswith(f"Triton {version}, ptxas ")
     assert fused(compiled) == set()
     assert not any(kernel["paired_floats"] for kernel in compiled["kernels"])
 
 
 @pytest.mark.thorough
 def test_the_oldest_triton_compiles_every_variant_and_would_fuse_paired_floats():
-    _, variables = oldest_triton()
-    assert_sound(compile_for(121, **variables), GB10_SHARED_BYTES)
-    assert "_attend" in fused(compile_for(121, "--few", "--paired-floats", **variables))
+    assert "_attend" in fused(compile_for(121, "--few", "--paired-floats", **triton_of(OLDEST_TRITON)))
+    assert_sound(compile_for(121, **triton_of(OLDEST_TRITON)), GB10_SHARED_BYTES)
 
 
 def test_a_ptxas_that_does_not_know_the_gpu_is_refused_with_the_remedy():
