@@ -29,8 +29,8 @@ class Attention:
             for norm, which in normed.items()
             if spec.head_norms
         ]
-        scales = read_cache_scales(shard, name, spec.kv_heads)
-        self._into_cache, self._out_of_cache = _cache_factors(shard, scales) if scales else (None, None)
+        if scales := read_cache_scales(shard, name, spec.kv_heads):
+            self._into_cache, self._out_of_cache = _cache_factors(shard, scales)
 
     def __call__(self, x: Rows, context: Context) -> Rows:
         backend, spec, heads = self._backend, self._spec, self._heads

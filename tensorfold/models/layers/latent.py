@@ -84,7 +84,7 @@ class LatentAttention:
         page_bytes = backend.shared_page_bytes(PAGE_ROWS, latent.rank, spec.fp8_cache)
         self._pages = shard.cache("page", split.heads(backend.rank).kv_heads, page_bytes)
         if scales := read_cache_scales(shard, name, 1):  # a latent is key and value at once, and takes the key's
-            self._into_cache = factors_by_head(shard, 1, latent.rank, lambda: 1 / scales.keys())
+            self._into_cache = factors_by_head(shard, 1, latent.rank, lambda: np.reciprocal(scales.keys()))
             self._out_of_cache = factors_by_head(shard, 1, len(self._heads) * latent.rank, scales.keys)
 
     def __call__(self, x: Rows, context: Context) -> Rows:
