@@ -16,6 +16,7 @@ from servers import TFRANK, serving
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tensorfold.models.hub import find_model
 from tensorfold.probe.loads import Bench
+from tensorfold.transport.tcp import CONGESTION_CONTROL
 from tests.support.lab import Lab
 
 MODEL, PROMPT_TOKENS, MOST_COST = "HuggingFaceTB/SmolLM2-360M-Instruct", 512, 0.05
@@ -32,13 +33,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("baseline", type=Path, help="the tfrank program of an install that does not encrypt")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--pairs", type=int, default=15)
+    parser.add_argument("--pairs", type=int, default=25)
     arguments = parser.parse_args()
     folder = find_model(arguments.model, None, vet=id, announce=print)
 
     with tempfile.TemporaryDirectory() as scratch, Lab(scratch, "ab") as lab, contextlib.ExitStack() as stack:
         stack.enter_context(lab.inside("a"))
         for core, name in enumerate(lab.addresses):
+            with lab.inside(name):  # the baseline takes the host's, and only the cipher may differ
+                Path("/proc/sys/net/ipv4/tcp_congestion_control").write_bytes(CONGESTION_CONTROL)
             lab.start_sshd(name, cores=core)
         flags = "--model", folder, "--hosts", "a,b", "--ssh", lab.ssh, "--transport", "tcp", "--device", "cpu"
         alike = "--no-drafts", "--chunk", "256", "--context", "1024", "--memory-gib", "1"  # or each start would choose

@@ -16,6 +16,8 @@ from tensorfold.transport.network import Network, family_of
 
 CONNECT_TIMEOUT_S = 5  # for each address
 TOKEN_BYTES = 16
+# Where BBR is the host's default, it stalls a prompt's bursts of records. Reno is the one that any user may choose.
+CONGESTION_CONTROL = b"reno"
 
 
 class _Offer(NamedTuple):
@@ -55,6 +57,7 @@ def connect(meeting: Meeting) -> Exchange:
             peers |= {peer: caller for peer in missing if secrets.compare_digest(token, made[peer].token)}
         for peer in peers.values():
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, CONGESTION_CONTROL)
         keys = {peer: (offer.highers_key, offer.lowers_key) for peer, offer in enumerate(taken)}
         keys |= {peer: (offer.lowers_key, offer.highers_key) for peer, offer in made.items()}
         links = [(peer, peers[peer].detach(), *keys[peer]) for peer in sorted(peers)]
