@@ -11,6 +11,10 @@ class StartError(TensorFoldError):
     """The model can't be served with this checkpoint, these settings or this machine."""
 
 
+class NoUsableGpu(StartError):
+    """There is no GPU that the kernels run on, or no torch that drives one."""
+
+
 class SettingsError(StartError, ValueError):
     """A setting is out of range, or contradicts another."""
 

@@ -11,7 +11,7 @@ from tensorfold.backends.cpu import backend as cpu
 from tensorfold.backends.device import Device
 from tensorfold.backends.interface import Backend
 from tensorfold.backends.shapes import Bounds
-from tensorfold.errors import StartError
+from tensorfold.errors import NoUsableGpu
 from tensorfold.ranks.cores import share_of_cores
 from tensorfold.ranks.messages import Survey
 from tensorfold.transport.connect import connect
@@ -42,7 +42,7 @@ def claim(survey: Survey) -> Hardware:
     if survey.device == "auto" and _driver_sees_a_gpu():
         try:
             return _Gpu(survey)
-        except StartError as error:
+        except NoUsableGpu as error:
             log.warning("Running on the CPU, although there is a GPU. %s", error)
     return _Cores(survey)
 
@@ -81,7 +81,7 @@ class _Gpu:
         try:
             from tensorfold.backends.cuda.gpu import Gpu
         except ImportError as error:
-            raise StartError(
+            raise NoUsableGpu(
                 f"The CUDA backend needs {error.name}. Install a CUDA build of torch, which brings Triton."
             ) from error
         self._gpu = Gpu.claim(survey.local_rank)

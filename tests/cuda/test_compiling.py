@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from tensorfold import StartError
+from tensorfold.ranks import hardware, messages
+from tensorfold.transport.network import LOOPBACK
 from tests.support.checkpoints import ROOT
 
 pytestmark = [pytest.mark.triton, pytest.mark.timeout(1200)]
@@ -132,3 +134,16 @@ def test_a_host_without_a_c_compiler_is_refused_with_the_remedy(tmp_path):
     environment = {"PATH": tmp_path, "TRITON_CACHE_DIR": tmp_path, "TRITON_LIBCUDA_PATH": tmp_path}
     ended = subprocess.run([sys.executable, "-c", source], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert re.search(r"StartError: .* install gcc and python3-dev. It said: Failed to find C compiler", ended.stderr)
+
+
+def test_auto_takes_the_cpu_only_where_no_gpu_is_usable_and_not_for_a_broken_toolchain(monkeypatch):
+    from tensorfold.backends.cuda import toolchain
+    from tensorfold.backends.cuda.gpu import Gpu
+
+    survey = messages.Survey("auto", 1, 0, 1, LOOPBACK)
+    monkeypatch.setattr(hardware, "_driver_sees_a_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert hardware.claim(survey).device.backend == "cpu"
+    monkeypatch.setattr(Gpu, "claim", lambda local_rank: toolchain.describe(999))
+    with pytest.raises(StartError, match="too old for this GPU"):
+        hardware.claim(survey)

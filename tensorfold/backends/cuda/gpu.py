@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tensorfold.backends.cpu import memory
 from tensorfold.backends.cuda import toolchain
 from tensorfold.backends.device import GPU_RESERVED_SHARE, INTERPRETER, Device, Memory, machine_id
-from tensorfold.errors import StartError
+from tensorfold.errors import NoUsableGpu
 
 OLDEST_CAPABILITY = 8, 0
 GB10_SHARED_BYTES = 99 << 10
@@ -41,14 +41,14 @@ class Gpu:
         if triton.knobs.runtime.interpret:
             return cls(torch.device("cpu"), "Triton's interpreter", machine_id(), INTERPRETER, GB10_SHARED_BYTES, False)
         if not torch.cuda.is_available():
-            raise StartError(
+            raise NoUsableGpu(
                 f"torch {torch.__version__} sees no GPU. Check nvidia-smi, and install a CUDA build of torch."
             )
         place = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(place)
         found = torch.cuda.get_device_properties(place)
         if (found.major, found.minor) < OLDEST_CAPABILITY:
-            raise StartError(f"The {found.name} is older than Ampere, which the kernels need. Use --device cpu.")
+            raise NoUsableGpu(f"The {found.name} is older than Ampere, which the kernels need. Use --device cpu.")
         toolchain.start_driver()
         gpu = cls(
             place,
