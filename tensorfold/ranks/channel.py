@@ -74,6 +74,9 @@ class RankEnd:
     def has_order_within(self, seconds: float) -> bool:
         return bool(self._socket.poll(int(seconds * 1000)))
 
+    def wait_for_order(self) -> None:
+        self._socket.poll()
+
     def receive(self) -> messages.Order:
         # No deadline: an idle rank waits for as long as its leader lives.
         order: messages.Order = messages.decode_order(self._socket.recv())

@@ -43,6 +43,10 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
         file_cache.note_loaded(backend.weight_bytes)
         leader.still_working(f"has loaded {backend.weight_bytes / 2**20:,.0f} MiB")
 
+    def report_compiling(activity: str) -> None:
+        file_cache.drop()  # the leader may still be sending these files to other hosts
+        leader.still_working(activity)
+
     def ask_for_access() -> Access:
         leader.send(messages.NeedsWeights())
         return leader.expect(messages.WeightsAt).access
@@ -76,7 +80,7 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
     runners = [Runner(*each, capacity, assigned.pages, assigned.known_tokens) for each in loaded]
     # No step starts until every rank has said Loaded, so no gather's deadline runs while one compiles.
     token_bounds = [shard.layout.vocabulary for shard, _ in loaded]
-    hardware.compile_kernels(token_bounds, assigned.known_tokens, leader.still_working)
+    hardware.compile_kernels(token_bounds, assigned.known_tokens, report_compiling)
 
     disks = (
         [] if assigned.cache_dir is None else _disk_workers(Path(assigned.cache_dir).expanduser(), loaded[TARGET][0])
@@ -86,6 +90,8 @@ def load(leader: RankEnd, assigned: messages.Assign, hardware: Hardware, network
         leader.send(messages.Loaded(backend.weight_bytes, found))
     except OSError as error:
         leader.send(messages.Loaded(backend.weight_bytes, [[] for _ in disks], error.strerror or str(error)))
+    leader.wait_for_order()  # the first comes once every host has its weights
+    file_cache.drop()
 
     vocab_sizes = [model.spec.vocab_size for model in models]
     rules = StepRules(

@@ -27,7 +27,8 @@ def cached_share(path):
 
 
 class Leader:
-    def __init__(self, events):
+    def __init__(self, events, weights):
+        self.wait_for_order = weights.read_bytes  # as it sends them to another host
         self.send = lambda report: events.append(type(report).__name__)
         self.expect = self.still_working = lambda *anything: None
         self.share = lambda note: [note]
@@ -49,7 +50,7 @@ def start_rank(folder, monkeypatch, *, is_unified):
     hardware = claim(messages.Survey("cpu", 1, 0, 1, LOOPBACK))
     hardware.is_unified, hardware.compile_kernels = is_unified, lambda *arguments: events.append("compile")
     assigned = messages.Assign(0, 0, models, (1,), Capacity(1, 16, 16, 16, 16), 1, KNOWN_TOKENS, "shm", False, None)
-    load(Leader(events), assigned, hardware, Network.of_this_host(LOOPBACK))
+    load(Leader(events, weights), assigned, hardware, Network.of_this_host(LOOPBACK))
     return events, cached
 
 
@@ -59,6 +60,11 @@ def test_new_files_leave_the_cache_before_weights_and_pages_are_allocated(tmp_pa
     assert cached["load_matrix"][-1] > LITTLE
     assert cached["allocate"][0] < LITTLE
     assert events[-3:] == ["allocate", "compile", "Loaded"]
+
+
+def test_what_the_leader_sent_to_slower_hosts_is_dropped_before_the_first_step(tmp_path, monkeypatch):
+    start_rank(tmp_path, monkeypatch, is_unified=True)
+    assert cached_share(tmp_path / "model.safetensors") < LITTLE
 
 
 def test_what_loading_caches_is_dropped_as_it_goes(tmp_path, monkeypatch):
