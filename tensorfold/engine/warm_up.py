@@ -1,5 +1,6 @@
 """Runs each kind of step once before any request does, to check it and to time it for the lane rules."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from tensorfold.backends.device import MAX_GRAPH_ROWS
-from tensorfold.backends.sampling import Sampling
+from tensorfold.backends.sampling import Pick, Sampling
 from tensorfold.errors import StartError
 from tensorfold.lanes.costs import StepCosts
 from tensorfold.lanes.scheduler import Pace
@@ -44,18 +45,22 @@ def check_tiles(group: RankGroup, capacity: Capacity, known_tokens: int, announc
     rows = min(capacity.window, capacity.solo_rows)
     tokens = random.Random(0).choices(range(known_tokens), k=rows + 1)
 
-    def scores(start: int, stop: int) -> list[bytes]:
+    def scores(start: int, stop: int) -> list[Pick]:
         pages = list(range(capacity.pages_for(start), capacity.pages_for(stop)))
         opening = None if start else Opening(Sampling(logprobs=1))
         part = Part(0, start, tokens[start:stop], pages, opening, scored_tokens=tokens[start + 1 : stop + 1])
         group.start_step(TARGET, [part])
-        return [msgspec.msgpack.encode(pick) for pick in group.finish_step(START_SILENCE_S).picks]  # NaN equals NaN
+        return group.finish_step(START_SILENCE_S).picks
 
-    whole, start = scores(0, rows), 0
+    whole, start, device = scores(0, rows), 0, group.surveys[0].device
+    if not any(pick.logprob is not None and math.isfinite(pick.logprob) for pick in whole):
+        raise StartError(
+            f"On the {device.name} ({device.kind}), the model gives no finite logprob. If it does with --device cpu, "
+            "please report this message. If not, its weights are damaged."
+        )
     while start < rows:
         stop = start + max(1, (rows - start) // 2)
-        if scores(start, stop) != whole[start:stop]:
-            device = group.surveys[0].device
+        if msgspec.msgpack.encode(scores(start, stop)) != msgspec.msgpack.encode(whole[start:stop]):  # NaN equals NaN
             raise StartError(
                 f"On the {device.name} ({device.kind}), a row has other bits in a step of {stop - start} than in one "
                 f"of {rows}, so replies would depend on the load. Try another release of torch, which brings its own "

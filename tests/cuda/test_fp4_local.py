@@ -52,15 +52,19 @@ def test_compressed_scales_give_the_bits_of_plain_ones_at_one_rank_and_three(tar
     assert our_error <= 1.25 * their_error
 
 
-@pytest.mark.ptx
 @pytest.mark.thorough
 @pytest.mark.timeout(1200)
-def test_an_engine_starts_on_them_and_replies_with_the_same_bits(emulator, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "place", [pytest.param("emulator", marks=pytest.mark.ptx), pytest.param("GPU", marks=pytest.mark.gpu)]
+)
+def test_an_engine_starts_on_them_and_replies_with_the_same_bits(place, request, tmp_path, monkeypatch):
+    if place == "emulator":
+        request.getfixturevalue("emulator")
     compressed, plain, _ = save_twins(tmp_path, **TWO_LAYERS)
     always_draft(monkeypatch, copies=False)
     replies = []
     for folder, ranks in ((plain, 1), (compressed, 3)):
-        with Engine(folder, device="cuda", tp=ranks, context=48, parallel=1, chunk=24) as engine:
+        with Engine(folder, device="cuda", tp=ranks, context=48, parallel=1, chunk=24, memory_gib=0.1) as engine:
             replies.append(engine.generate(TOKENS, max_tokens=4, ignore_eos=True, score_prompt=True, seed=1))
     assert bits(replies[0]) == bits(replies[1])
     assert all(reply.drafted for reply in replies)

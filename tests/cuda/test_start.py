@@ -29,6 +29,11 @@ def backwards(rows, x, bank, out, *more, forwards=product.product):
 
 product.product = backwards
 """
+PRODUCTS_ARE_NAN = """
+from tensorfold.backends.cuda.kernels import product
+
+product.product = lambda rows, x, bank, out, *more: out.fill_(float("nan"))
+"""
 
 
 @pytest.fixture
@@ -66,3 +71,9 @@ def test_a_device_whose_tiles_disagree_is_refused(engine_with):
         StartError, match=r"sm_121 with Triton .* a row has other bits in a step of \d+ than in one of 64"
     ):
         engine_with(SUM_BACKWARDS_IN_LARGE_TILES)
+
+
+@pytest.mark.thorough
+def test_a_device_that_computes_only_nans_is_refused(engine_with):
+    with pytest.raises(StartError, match="gives no finite logprob"):
+        engine_with(PRODUCTS_ARE_NAN)

@@ -1,5 +1,6 @@
 """A recorded pass: its launches, the step's indices on the GPU, and a CUDA graph for each small row count."""
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -61,11 +62,18 @@ class Recording:
             return
         self._launch(rows)  # a capture runs nothing, and can't load a kernel
         if self._graphs is not None:
-            graph = torch.cuda.CUDAGraph()
+            self._graphs[rows] = self._capture(rows)
+
+    def _capture(self, rows: int) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        gc.disable()  # collecting an old graph would break the capture
+        try:
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
                 for operation in self.operations:
                     operation(rows)
-            self._graphs[rows] = graph
+        finally:
+            gc.enable()
+        return graph
 
     def _send_inputs(self, rows: int) -> None:
         staging = self._gpu.staging((self._inputs_used,), torch.int32)
