@@ -62,11 +62,13 @@ def test_a_family_and_its_head_agree_with_transformers(target, family, tmp_path)
     assert our_error <= 1.25 * their_error
     if head is not None:
         drafts = two_drafts(runner, len(tokens), drawn.token)
-        for pick, logprobs in zip(drafts, head.logprobs([*tokens, drawn.token], [drafts[0].token]), strict=True):
-            assert (
-                np.mean([abs(logprob - logprobs[token]) for token, logprob in pick.likeliest])
-                < 0.02 + 50 * target.rounding
-            )
+        asked = [*tokens, drawn.token], [drafts[0].token]
+        exact, theirs = np.array(head.logprobs(*asked)), np.array(head.logprobs(*asked, torch.bfloat16))
+        ours = [
+            abs(logprob - exact[row, token]) for row, pick in enumerate(drafts) for token, logprob in pick.likeliest
+        ]
+        print(f"its head: mean error {np.mean(ours):.5f}, and {np.abs(theirs - exact).mean():.5f}")
+        assert np.mean(ours) <= 1.5 * np.abs(theirs - exact).mean()
 
 
 @pytest.mark.parametrize("family", ALSO_SHARDED)

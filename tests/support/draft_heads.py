@@ -48,12 +48,12 @@ class DraftHead:
         edit_weights(folder, lambda weights: weights.update(added))
 
     @torch.no_grad()
-    def logprobs(self, tokens, drafts):
+    def logprobs(self, tokens, drafts, dtype=torch.float32):
         """For the token after `tokens`, and then after each draft."""
-        target, head = load_reference(self._folder), load_reference(self._layer_folder).get_decoder()
+        target, head = load_reference(self._folder, dtype), load_reference(self._layer_folder, dtype).get_decoder()
         if self._family == "glm5_next":
             head.layers[0].attn_hc.forward = head.layers[0].ffn_hc.forward = _plain_residual
-        token_norm, hidden_norm, projection = (weights.float() for weights in self._weights)
+        token_norm, hidden_norm, projection = (weights.to(dtype) for weights in self._weights)
         offset = 1 if self._family.startswith("qwen") else 0
         hidden, results = target.get_decoder()(torch.tensor([tokens[:-1]])).last_hidden_state[0], []
         for count in range(len(drafts) + 1):
@@ -63,7 +63,7 @@ class DraftHead:
                 for x, weight in ((embedded, token_norm), (hidden, hidden_norm))
             ]
             last = head(inputs_embeds=(torch.hstack(halves) @ projection.T)[None]).last_hidden_state[0, -1:]
-            results.append(target.lm_head(last)[0].log_softmax(0).numpy())
+            results.append(target.lm_head(last)[0].float().log_softmax(0).numpy())
             hidden = torch.vstack([hidden, last])
         return results
 
