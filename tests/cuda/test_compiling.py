@@ -142,8 +142,9 @@ def test_auto_takes_the_cpu_only_where_no_gpu_is_usable_and_not_for_a_broken_too
 
     survey = messages.Survey("auto", 1, 0, 1, LOOPBACK)
     monkeypatch.setattr(hardware, "_driver_sees_a_gpu", lambda: True)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert hardware.claim(survey).device.backend == "cpu"
+    with monkeypatch.context() as without_triton:
+        without_triton.setitem(sys.modules, "tensorfold.backends.cuda.gpu", None)
+        assert hardware.claim(survey).device.backend == "cpu"
     monkeypatch.setattr(Gpu, "claim", lambda local_rank: toolchain.describe(999))
     with pytest.raises(StartError, match="too old for this GPU"):
         hardware.claim(survey)

@@ -27,6 +27,12 @@ SMALLER = {  # for the emulator, where each kind of layer adds kernels to compil
         "hc_sinkhorn_iters": 2,
     },
 }
+# Each draft builds on the last, so one close call between experts would spoil all that follow.
+EVERY_EXPERT = {
+    "qwen3_5_moe": {"num_experts": 3},
+    "glm4_moe": {"n_routed_experts": 3, "n_group": 1, "topk_group": 1},
+    "glm5_next": {"n_routed_experts": 3, "n_group": 1, "topk_group": 1},
+}
 # Which between them have every kind of layer.
 ALSO_SHARDED = {"qwen3_5_moe": {}, "glm5_next": {"quantize": "int4", "fp8_cache": True}}
 
@@ -38,8 +44,8 @@ def target(request, monkeypatch):
     request.param.check_guards()
 
 
-def saved(target, family, folder):
-    sizes, dtype = SMALLER[family] if target.emulated else {}, TORCH_DTYPES[target.dtype]
+def saved(target, family, folder, **config):
+    sizes, dtype = (SMALLER[family] if target.emulated else {}) | config, TORCH_DTYPES[target.dtype]
     save_model(folder, dtype, family=family, **sizes)
     head = DraftHead(folder, family, dtype, **sizes) if family in ONE_LAYER else None
     return head, np.random.default_rng(0).integers(2, 400, 200).tolist()
@@ -51,24 +57,32 @@ def two_drafts(runner, position, token):
 
 
 @pytest.mark.parametrize("family", SMALLER)
-def test_a_family_and_its_head_agree_with_transformers(target, family, tmp_path):
-    head, tokens = saved(target, family, tmp_path)
-    runner = runner_for(tmp_path, target.lone())
-    *scores, drawn = runner.run([first_part(tokens, scored_tokens=tokens[1:], drawn_rows=1)])
+def test_a_family_agrees_with_transformers(target, family, tmp_path):
+    """By quantiles, since in bfloat16 a few close calls go to another expert, and those would decide a mean."""
+    _, tokens = saved(target, family, tmp_path)
+    *scores, _ = runner_for(tmp_path, target.lone()).run([first_part(tokens, scored_tokens=tokens[1:], drawn_rows=1)])
     exact = reference_logprobs(tmp_path, tokens)
-    our_error = np.abs([pick.logprob for pick in scores] - exact).mean()
-    their_error = np.abs(reference_logprobs(tmp_path, tokens, torch.bfloat16) - exact).mean()
+    ours, theirs = (
+        np.quantile(np.abs(logprobs - exact), [0.5, 0.75, 0.9])
+        for logprobs in ([pick.logprob for pick in scores], reference_logprobs(tmp_path, tokens, torch.bfloat16))
+    )
+    print(f"{family}: quantiles of the error {ours.round(4)}, and of bfloat16 transformers' {theirs.round(4)}")
+    assert (ours <= 1.25 * theirs).all()
+
+
+@pytest.mark.parametrize("family", ONE_LAYER)
+def test_a_draft_head_agrees_with_transformers_layers(target, family, tmp_path):
+    head, tokens = saved(target, family, tmp_path, **EVERY_EXPERT.get(family, {}))
+    runner = runner_for(tmp_path, target.lone())
+    picks = runner.run([first_part(tokens, drawn_rows=1)])
+    for position in range(len(tokens), len(tokens) + 6):
+        picks += runner.draft([Part(0, position, [picks[-1].token], drawn_rows=1)])
+    asked = [*tokens, picks[0].token], [pick.token for pick in picks[1:-1]]
+    exact, theirs = np.array(head.logprobs(*asked)), np.array(head.logprobs(*asked, torch.bfloat16))
+    ours = [logprob - exact[row, token] for row, pick in enumerate(picks[1:]) for token, logprob in pick.likeliest]
+    our_error, their_error = np.abs(ours).mean(), np.abs(theirs - exact).mean()
     print(f"{family}: mean error {our_error:.5f}, and bfloat16 transformers' {their_error:.5f}")
-    assert our_error <= 1.25 * their_error
-    if head is not None:
-        drafts = two_drafts(runner, len(tokens), drawn.token)
-        asked = [*tokens, drawn.token], [drafts[0].token]
-        exact, theirs = np.array(head.logprobs(*asked)), np.array(head.logprobs(*asked, torch.bfloat16))
-        ours = [
-            abs(logprob - exact[row, token]) for row, pick in enumerate(drafts) for token, logprob in pick.likeliest
-        ]
-        print(f"its head: mean error {np.mean(ours):.5f}, and {np.abs(theirs - exact).mean():.5f}")
-        assert np.mean(ours) <= 1.5 * np.abs(theirs - exact).mean()
+    assert our_error <= 1.5 * their_error
 
 
 @pytest.mark.parametrize("family", ALSO_SHARDED)

@@ -1,7 +1,7 @@
 """Ranks as threads of the test."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tensorfold.transport import shm
 from tensorfold.transport.meeting import Meeting
@@ -9,7 +9,10 @@ from tensorfold.transport.meeting import Meeting
 
 def on_each(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
-        return list(pool.map(function, items))
+        futures = [pool.submit(function, item) for item in items]
+        for future in as_completed(futures):
+            future.result()  # the first to fail, and not a peer that then timed out
+        return [future.result() for future in futures]
 
 
 def meetings(ranks, piece_bytes=1 << 22, timeout_s=120):

@@ -89,6 +89,8 @@ template <class Half>
 void define_half(const char* type) {
     const std::string name = type;
     define_comparisons<Half>(type);
+    lanewise("abs", {type}, [](Half x) { return u32(x) & 0x7FFF; });
+    lanewise("abs." + name + "x2", [](u32 pair) { return pair & 0x7FFF7FFF; });
     lanewise("cvt.f32", {type}, [](Half x) { return widened(x); });
     lanewise("cvt.rn." + name + ".f32", [](float x) { return narrowed<Half>(x); });
     lanewise("cvt.rn." + name + "x2.f32", [](float x, float y) { return narrowed<Half>(x) << 16 | narrowed<Half>(y); });
