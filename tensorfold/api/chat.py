@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import itertools
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +12,7 @@ from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import LogprobCount
 from tensorfold.errors import RequestError
-from tensorfold.text.pieces import calls_of, reasoning_of, text_of
+from tensorfold.text.pieces import Call, CallDelta, calls_of, reasoning_of, text_of
 from tensorfold.text.tokenizer import Tokenizer
 
 _ReplyLength = Annotated[int, msgspec.Meta(ge=1)]
@@ -32,7 +31,7 @@ class ChatReply(OpenAiReply):
 
     def __init__(self, request: ChatRequest, generation: Generation, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(request, generation, tokenizer, model_name)
-        self._call_numbers = [itertools.count() for _ in generation.choices]
+        self._calls_begun = [0] * len(generation.choices)
 
     def opening_events(self) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -56,13 +55,23 @@ class ChatReply(OpenAiReply):
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         text, reasoning = text_of(delta.pieces), reasoning_of(delta.pieces)
-        calls = [call_in_message(call) for call in calls_of(delta.pieces)]
-        if self.streamed:
-            calls = [{"index": next(self._call_numbers[delta.index]), **call} for call in calls]
+        calls = self._call_deltas(delta) if self.streamed else list(map(call_in_message, calls_of(delta.pieces)))
         fields: dict[str, Any] = {"content": text or (None if calls or (reasoning and self.streamed) else "")}
         return (
             fields | ({"reasoning_content": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})
         )
+
+    def _call_deltas(self, delta: Delta) -> list[dict[str, Any]]:
+        """At most one for each call, as clients expect of a chunk."""
+        entries: dict[int, dict[str, Any]] = {}
+        for piece in delta.pieces:
+            if isinstance(piece, CallDelta):
+                self._calls_begun[delta.index] += piece.opens
+                index = self._calls_begun[delta.index] - 1
+                start = call_in_message(Call(piece.name, "", piece.id)) if piece.opens else {"function": {}}
+                function = entries.setdefault(index, {"index": index, **start})["function"]
+                function["arguments"] = function.get("arguments", "") + piece.arguments
+        return list(entries.values())
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         token_bytes = self.tokenizer.token_bytes(token)

@@ -117,7 +117,7 @@ class GenerationResponse(Response):
         await write(reply.opening_events())
         try:
             async for delta, last in self._deltas():
-                events = b"" if delta is None else reply.events(delta, last=last)  # none, while a call is held back
+                events = b"" if delta is None else reply.events(delta, last=last)
                 if events or delta is None or time.monotonic() - written_s > KEEP_ALIVE_S:
                     await write(events or reply.keep_alive())
                     written_s = time.monotonic()

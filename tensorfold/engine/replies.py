@@ -38,7 +38,8 @@ class ReplyRules:
         if (calling := self.calling) is None or calling.mode == "none":
             return None
         # A grammar ends the reply by itself, with the end token that the next turn's prompt will have too.
-        return CallParser(calling.form, calling.tools, id_prefix, single=calling.single and self.grammar is None)
+        guided = self.grammar is not None
+        return CallParser(calling.form, calling.tools, id_prefix, single=calling.single and not guided, guided=guided)
 
     def guide(self, prompt_length: int) -> ReplyGuide | None:
         if self.grammar is None and self.budget is None:

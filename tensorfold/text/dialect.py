@@ -13,7 +13,8 @@ from tensorfold.text.omissions import Omissions, omissions, sample_history
 from tensorfold.text.reasoning import KNOWN_MARKERS, phase_after
 from tensorfold.text.tokenizer import Tokenizer, require_unicode
 from tensorfold.text.tools.format import Tool, ToolFormat
-from tensorfold.text.tools.json_formats import Hermes, Llama, MistralList, MistralNamed
+from tensorfold.text.tools.json_formats import Granite, Hermes, Llama, MistralList, MistralNamed
+from tensorfold.text.tools.parser import call_length
 from tensorfold.text.tools.tag_formats import Glm, QwenXml
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -93,13 +94,7 @@ class Dialect:
     def _own_call(self, text: str, tools: Mapping[str, Tool]) -> str:
         """`text` starts with a call, or only mentions the opener."""
         form = self.tool_format
-        written, closer, _ = text.partition(form.closer) if form.closer else (text, "", "")
-        try:
-            end = len(written) - len(form.read(written, tools).rest) + len(closer)
-        except ValueError:
-            return text
-        if closer != form.closer:
-            return text
+        end = call_length(form, text, tools)
         return self._template.trust_in_content(text[:end], form.special_tokens) + text[end:]
 
     def _with_all_shown(
@@ -167,6 +162,8 @@ def _tool_format(template: str) -> ToolFormat | None:
         return Glm(on_lines="</arg_key><arg_value>" not in template)
     if "[TOOL_CALLS]" in template:
         return MistralNamed(with_ids="[CALL_ID]" in template) if "[ARGS]" in template else MistralList()
+    if "<|tool_call|>" in template:
+        return Granite()
     if "<tool_call>" in template:
         return Hermes()
     return Llama() if "ipython" in template else None

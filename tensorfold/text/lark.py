@@ -7,6 +7,8 @@ from typing import Any
 
 import llguidance
 
+from tensorfold.text.enforceable import enforceable
+
 ANYTHING = "/(?s:.*)/"
 # As templates write JSON. With free whitespace a model can pad a reply for ever.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -27,7 +29,7 @@ def regex(pattern: str) -> str:
 def json_value(schema: Mapping[str, Any], *, strict: bool) -> str:
     """Unless `strict`, keywords that llguidance can't enforce are passed over."""
     options = {**_JSON_STYLE, "lenient": not strict, "coerce_one_of": not strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    return f"%json {json.dumps({**(schema if strict else enforceable(schema)), 'x-guidance': options})}"
 
 
 def text_without(marker: str) -> str:

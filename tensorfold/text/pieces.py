@@ -17,13 +17,24 @@ class Call:
     id: str = ""
 
 
-Piece = Thought | str | Call
+@dataclass(frozen=True)
+class CallDelta:
+    """More of a call's arguments. A call's deltas come in a row, and then the whole Call, unless the last `voids`."""
+
+    name: str
+    arguments: str
+    id: str
+    opens: bool = False
+    voids: bool = False  # the call was malformed or cut short, and follows as text
+
+
+Piece = Thought | str | Call | CallDelta
 
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """Joins neighbouring texts, and neighbouring thoughts."""
+    """Joins neighbouring texts, and neighbouring thoughts. Only whole calls are kept."""
     whole: list[Piece] = []
-    for kind, group in itertools.groupby(pieces, type):
+    for kind, group in itertools.groupby((piece for piece in pieces if not isinstance(piece, CallDelta)), type):
         run = list(group)
         whole += [text_of(run)] if kind is str else [Thought(reasoning_of(run))] if kind is Thought else run
     return whole

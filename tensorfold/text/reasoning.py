@@ -29,6 +29,7 @@ class ReasoningSplitter:
     def __init__(self, markers: Markers, phase: Phase) -> None:
         self.markers, self.phase = markers, phase
         self._held = ""
+        self._held_newlines = 0  # before `_held`. As a count, a long run of them isn't scanned again and again.
         self._follows_marker = phase == "thinking"
 
     def push(self, piece: str) -> tuple[str, str]:
@@ -37,23 +38,30 @@ class ReasoningSplitter:
         if self.phase == "undecided":
             if (start := text.lstrip("\n")).startswith(self.markers.opener):
                 text, self.phase, self._follows_marker = start.removeprefix(self.markers.opener), "thinking", True
+                self._held_newlines = 0
             elif self.markers.opener.startswith(start):
-                self._held = text
+                self._held, self._held_newlines = start, self._held_newlines + len(text) - len(start)
                 return "", ""
             else:
-                self.phase = "answering"
+                text, self.phase = self._release_newlines() + text, "answering"
         if self.phase == "thinking":
             thinking, closer, text = self._without_leading_newlines(text).partition(self.markers.closer)
             end = len(thinking) if closer else start_of_partial_match(thinking, self.markers.closer)
-            thought = thinking[:end].rstrip("\n")
+            words = thinking[:end].rstrip("\n")
+            thought = words and self._release_newlines() + words
             if not closer:
-                self._held = thinking[len(thought) :]
+                self._held, self._held_newlines = thinking[end:], self._held_newlines + end - len(words)
                 return thought, ""
-            self.phase, self._follows_marker = "answering", True
+            self.phase, self._follows_marker, self._held_newlines = "answering", True, 0
         return thought, self._without_leading_newlines(text)
 
     def flush(self) -> tuple[str, str]:
-        return (self._held, "") if self.phase == "thinking" else ("", self._held)
+        held = self._release_newlines() + self._held
+        return (held, "") if self.phase == "thinking" else ("", held)
+
+    def _release_newlines(self) -> str:
+        newlines, self._held_newlines = "\n" * self._held_newlines, 0
+        return newlines
 
     def _without_leading_newlines(self, text: str) -> str:
         if self._follows_marker:

@@ -10,7 +10,8 @@ from tensorfold.text.tools.parser import CallParser
 Decode = Callable[[Sequence[int]], str]
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 4  # enough for any character
+_MAX_PENDING_TOKENS = 16
 
 
 class Detokenizer:
@@ -25,6 +26,8 @@ class Detokenizer:
         self._context = next((tail for tail in tails if _INCOMPLETE not in decode(tail)), [])
 
     def push(self, token: int) -> str:
+        if not self._decode([token, token]):  # a special token. One space alone may decode to nothing too.
+            return ""
         self._pending.append(token)
         text = self._pending_text()
         whole = text.rstrip(_INCOMPLETE)  # the next token may complete a character
@@ -32,6 +35,10 @@ class Detokenizer:
         self._sent_characters += len(piece)
         if text and text == whole:
             self._context, self._pending, self._sent_characters = self._pending, [], 0
+        elif len(self._pending) > _MAX_PENDING_TOKENS:  # of invalid bytes. Only the last character can still change.
+            piece += text[self._sent_characters : -1]
+            self._context, self._pending = [], self._pending[-_CONTEXT_TOKENS:]
+            self._sent_characters = max(0, len(self._pending_text()) - 1)
         return piece
 
     def flush(self) -> str:
@@ -95,6 +102,7 @@ class TextStream:
         self._stops, self._special_tokens = stops, special_tokens or {}
         self._stop_token: str | None = None
         self._thoughts: list[str] = []
+        self._has_answer = False
         self.reasoning_tokens = 0  # with its markers
 
     @property
@@ -124,14 +132,18 @@ class TextStream:
         """What was held back, once no more tokens will come."""
         pieces = [] if self.stopped else self._release_all()
         cut_short = self._filter.stop is not None or (cut_short and self._stop_token is None)
-        if self._calls and self._is_thinking and not cut_short:
-            return pieces + self._calls.calls_ending("".join(self._thoughts))
+        if self._calls and not (self._has_answer or cut_short) and (ending := self._calls.calls_ending(self._thought)):
+            return pieces + ending
         return pieces + (self._calls.flush(cut_short=cut_short) if self._calls else [])
 
     def _release_all(self) -> list[Piece]:
         pieces = self._take(self._detokenizer.flush())
         pieces += self._pass_on(*self._reasoning.flush()) if self._reasoning else []
         return pieces + self._parse(self._filter.flush())
+
+    @property
+    def _thought(self) -> str:
+        return "".join(self._thoughts)
 
     @property
     def _is_thinking(self) -> bool:
@@ -146,4 +158,5 @@ class TextStream:
         return [*([Thought(thought)] if thought else []), *self._parse(self._filter.push(answer))]
 
     def _parse(self, answer: str) -> list[Piece]:
+        self._has_answer = self._has_answer or bool(answer.strip())
         return [] if not answer else self._calls.push(answer) if self._calls else [answer]

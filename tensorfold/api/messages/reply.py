@@ -9,7 +9,7 @@ from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
 from tensorfold.api.replying import tensorfold_object
 from tensorfold.engine.generation import Generation
-from tensorfold.text.pieces import Call, Piece, Thought
+from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 
 class MessageReply(BlockReply):
@@ -30,7 +30,7 @@ class MessageReply(BlockReply):
         return [{"type": "content_block_start", "index": index, "content_block": _block(emptied(first))}]
 
     def block_extended(self, index: int, piece: Piece) -> list[Event]:
-        if isinstance(piece, Call):
+        if isinstance(piece, Call | CallDelta):
             return [_delta(index, "input_json_delta", partial_json=piece.arguments)]
         if isinstance(piece, Thought):
             return [_delta(index, "thinking_delta", thinking=piece.text)]
@@ -70,7 +70,7 @@ class MessageReply(BlockReply):
 
 
 def _block(piece: Piece) -> dict[str, Any]:
-    if isinstance(piece, Call):
+    if isinstance(piece, Call | CallDelta):
         return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": msgspec.Raw(piece.arguments or "{}")}
     if isinstance(piece, Thought):
         return {"type": "thinking", "thinking": piece.text, "signature": piece.text and _signature(piece)}

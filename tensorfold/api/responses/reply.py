@@ -9,9 +9,10 @@ from typing import Any
 from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
 from tensorfold.api.replying import tensorfold_object
+from tensorfold.api.responses.custom_input import CustomInput
 from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Offered
 from tensorfold.engine.generation import Generation
-from tensorfold.text.pieces import Call, Piece, Thought
+from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 # Some clients hand back only reasoning's `encrypted_content`. Ours is the text in base64, which they have seen anyway.
 SEALED_PREFIX = "tensorfold-v1:"
@@ -26,6 +27,7 @@ class ResponseReply(BlockReply):
         self._header = {**header, **echoed, "error": None, "incomplete_details": None, "output": [], "usage": None}
         self._tools, self._seals = {tool.function.function.name: tool for tool in tools}, seals
         self._sequence = itertools.count()
+        self._custom_input: CustomInput | None = None  # of the open block
 
     def whole(self) -> dict[str, Any]:
         generation, was_cut = self.generation, self.choice.finish_reason == "length"
@@ -52,7 +54,8 @@ class ResponseReply(BlockReply):
 
     def block_opened(self, index: int, first: Piece) -> list[Event]:
         item = self._item(index, emptied(first)) | {"status": "in_progress"}
-        if isinstance(first, Call):
+        self._custom_input = CustomInput() if self._is_custom(first) else None
+        if isinstance(first, CallDelta):
             return [_event("output_item.added", output_index=index, item=item)]
         return [
             _event("output_item.added", output_index=index, item=item | {"content": []}),
@@ -61,12 +64,18 @@ class ResponseReply(BlockReply):
 
     def block_extended(self, index: int, piece: Piece) -> list[Event]:
         stream, _, text = self._content(piece)
+        if self._custom_input and isinstance(piece, CallDelta) and not (text := self._custom_input.push(piece)):
+            return []
         return [_event(f"{stream}.delta", **self._place(index, piece), delta=text, **_logprobs(piece))]
 
     def block_closed(self, index: int, whole: Piece) -> list[Event]:
         (stream, key, text), item, place = self._content(whole), self._item(index, whole), self._place(index, whole)
-        events = [_event(f"{stream}.done", **place, **{key: text}, **_logprobs(whole))]
-        if not isinstance(whole, Call):
+        events = []
+        if self._custom_input and (rest := self._custom_input.rest_of(text)):
+            events.append(_event(f"{stream}.delta", **place, delta=rest))
+        if not isinstance(whole, CallDelta):
+            events.append(_event(f"{stream}.done", **place, **{key: text}, **_logprobs(whole)))
+        if isinstance(whole, str | Thought):
             events.append(_event("content_part.done", **place, part=item["content"][0]))
         return [*events, _event("output_item.done", output_index=index, item=item)]
 
@@ -92,9 +101,10 @@ class ResponseReply(BlockReply):
         return _event(kind, response={**self._header, "status": "in_progress"})
 
     def _item(self, index: int, piece: Piece) -> dict[str, Any]:
-        item = {"id": self._item_id(index, piece), "status": "completed"}
+        is_void = isinstance(piece, CallDelta)
+        item = {"id": self._item_id(index, piece), "status": "incomplete" if is_void else "completed"}
         kind, key, text = self._content(piece)
-        if isinstance(piece, Call):
+        if isinstance(piece, Call | CallDelta):
             tool = self._tools.get(piece.name)
             names = (
                 {"name": tool.name, "namespace": tool.namespace} if tool and tool.namespace else {"name": piece.name}
@@ -113,18 +123,24 @@ class ResponseReply(BlockReply):
             return "reasoning_text", "text", piece.text
         if isinstance(piece, str):
             return "output_text", "text", piece
-        if piece.name not in self._tools or not self._tools[piece.name].is_custom:
+        if not self._is_custom(piece):
             return "function_call_arguments", "arguments", piece.arguments
+        if isinstance(piece, CallDelta):
+            return "custom_tool_call_input", "input", ""  # half of a patch or a script must not be run
         text = json.loads(piece.arguments or "{}").get(CUSTOM_PARAMETER)
         return "custom_tool_call_input", "input", text if isinstance(text, str) else piece.arguments
 
+    def _is_custom(self, piece: Piece) -> bool:
+        tool = self._tools.get(piece.name) if isinstance(piece, Call | CallDelta) else None
+        return tool is not None and tool.is_custom
+
     def _item_id(self, index: int, piece: Piece) -> str:
-        prefix = "fc" if isinstance(piece, Call) else "rs" if isinstance(piece, Thought) else "msg"
+        prefix = "fc" if isinstance(piece, Call | CallDelta) else "rs" if isinstance(piece, Thought) else "msg"
         return f"{prefix}_{self.generation.id}_{index}"
 
     def _place(self, index: int, piece: Piece) -> dict[str, Any]:
         place = {"item_id": self._item_id(index, piece), "output_index": index}
-        return place if isinstance(piece, Call) else {**place, "content_index": 0}
+        return place if isinstance(piece, Call | CallDelta) else {**place, "content_index": 0}
 
 
 def _event(kind: str, **fields: Any) -> Event:

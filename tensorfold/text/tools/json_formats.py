@@ -1,19 +1,13 @@
-"""Formats whose arguments are one JSON object: Hermes's, Llama's and Mistral's."""
+"""Formats whose arguments are one JSON object: Hermes's, Granite's, Llama's and Mistral's."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from tensorfold.text.lark import Rules, json_value, literal
-from tensorfold.text.pieces import Call
-from tensorfold.text.tools.format import Reading, Tool, ToolFormat, call_of, read_json
-
-
-def _call_in(written: Any) -> Call:
-    if not isinstance(written, dict):
-        raise ValueError("a call is an object")
-    arguments = written.get("arguments", written.get("parameters")) or {}
-    return call_of(written.get("name"), read_json(arguments)[0] if isinstance(arguments, str) else arguments)
+from tensorfold.text.tools.format import Tool, ToolFormat
+from tensorfold.text.tools.json_calls import read_json_calls
+from tensorfold.text.tools.scanner import Malformed, Reader, Scanner
+from tensorfold.text.tools.values import QUOTES, read_members
+from tensorfold.text.tools.writer import CallWriter
 
 
 def _arguments(tool: Tool, rules: Rules) -> str:
@@ -33,11 +27,9 @@ class Hermes(ToolFormat):
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n<tool_call>"
     special_tokens = opener, closer
 
-    def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
-        value, rest = read_json(written.removeprefix(self.opener))
-        if rest.strip():
-            raise ValueError("there is more than a call")
-        return Reading([_call_in(value)])
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        yield from scanner.expect(self.opener)
+        yield from read_json_calls(scanner, calls, (self.opener, self.closer), marked=True)
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         return _object_rule("\n{", tool, "arguments", "}\n</tool_call>", rules)
@@ -49,11 +41,9 @@ class Llama(ToolFormat):
     opener, separator, only_at_start = "{", None, True
     other_openers = special_tokens = ("<|python_tag|>",)
 
-    def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
-        value, rest = read_json(written.removeprefix(self.other_openers[0]))
-        if (call := _call_in(value)).name not in tools:
-            raise ValueError("it is an answer in JSON")
-        return Reading([call], rest)
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        yield from scanner.accept(*self.other_openers)
+        yield from read_json_calls(scanner, calls, marked=False)
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         return _object_rule("", tool, "parameters", "}", rules)
@@ -65,11 +55,27 @@ class MistralList(ToolFormat):
     opener, first, separator, last = "[TOOL_CALLS]", "[", ", ", "]"
     special_tokens = (opener,)
 
-    def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
-        values, rest = read_json(written.removeprefix(self.opener))
-        return Reading(
-            [_call_in(value) for value in (values if values and isinstance(values, list) else [values])], rest
-        )
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        yield from scanner.expect(self.opener)
+        yield from read_json_calls(scanner, calls, marked=True)
+
+    def rule(self, tool: Tool, rules: Rules) -> str:
+        return _object_rule("{", tool, "arguments", "}", rules)
+
+
+class Granite(ToolFormat):
+    """<|tool_call|>[{"name": NAME, "arguments": OBJECT}, ...]. It also writes Hermes's tags, which its history has."""
+
+    opener, other_openers = "<|tool_call|>", (Hermes.opener,)
+    first, separator, last = "[", ", ", "]"
+    special_tokens = (opener,)
+
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        yield from scanner.accept(self.opener)
+        if (yield from scanner.sees(Hermes.opener)):
+            yield from Hermes().read(scanner, calls)
+        else:
+            yield from read_json_calls(scanner, calls, marked=True)
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         return _object_rule("{", tool, "arguments", "}", rules)
@@ -80,23 +86,25 @@ class MistralNamed(ToolFormat):
 
     opener = separator = "[TOOL_CALLS]"
     special_tokens = opener, "[CALL_ID]", "[ARGS]"
-    _HEAD = re.compile(r"\s*\[TOOL_CALLS]\s*([^\s\[]+)\s*(?:\[CALL_ID]\w*)?\[ARGS]")
+    _WORD = re.compile(r"[^\s\[{]*")
 
     def __init__(self, *, with_ids: bool) -> None:
         self._id_rule = '"[CALL_ID]" /[a-zA-Z0-9]{9}/' if with_ids else ""
 
-    def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
-        calls: list[Call] = []
-        while head := self._HEAD.match(written):
-            try:
-                arguments, rest = read_json(written[head.end() :])
-                calls.append(call_of(head[1], arguments))
-            except ValueError:
-                break
-            written = rest
-        if not calls:
-            raise ValueError("no call is whole")
-        return Reading(calls, written)
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        yield from scanner.expect(self.opener)
+        yield from scanner.take_space()
+        if not (name := (yield from scanner.take_run(self._WORD))):
+            return (yield from read_json_calls(scanner, calls, marked=True))
+        out, schema = calls.begin(name)
+        if (yield from scanner.accept("[CALL_ID]")):
+            yield from scanner.take_run(self._WORD)
+        yield from scanner.accept("[ARGS]")
+        yield from scanner.expect("{")
+        yield from read_members(scanner, schema, out)
+        if (yield from scanner.peek()) in QUOTES:  # a stray one ended the object early
+            raise Malformed
+        calls.finish()
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         return f'{literal(tool.name)} {self._id_rule} "[ARGS]" {_arguments(tool, rules)}'

@@ -1,107 +1,123 @@
 """Finds the calls in an answer as it arrives. The result doesn't depend on how the text was cut."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
 
-from tensorfold.text.pieces import Call, Piece, start_of_partial_match
-from tensorfold.text.tools.format import Reading, Tool, ToolFormat
+from tensorfold.text.pieces import Call, CallDelta, Piece
+from tensorfold.text.tools.format import Tool, ToolFormat
+from tensorfold.text.tools.json_calls import JSON_STARTS, read_json_calls
+from tensorfold.text.tools.scanner import Malformed, Reader, Scanner, read_whole
+from tensorfold.text.tools.schema import Schema
+from tensorfold.text.tools.writer import CallWriter
 
-MAX_FAILED_READINGS = 64  # in a reply, whose rest is then text; each may read all that has been held
+_FENCE = "```"
+_LANGUAGE = re.compile(r"\w*")
 
 
 class CallParser:
-    """A call is held back until it is whole, so that a malformed one can come out as the text that it is."""
+    """What turns out to be no call comes out as the text that it is.
 
-    def __init__(self, form: ToolFormat, tools: Sequence[Tool], id_prefix: str, *, single: bool) -> None:
-        self._form, self._tools, self._id_prefix = form, {tool.name: tool for tool in tools}, id_prefix
-        self._openers, self._single = (form.opener, *form.other_openers), single
-        self._held = ""
-        self._call_start: int | None = None  # in `_held`, after the whitespace that goes with the call
-        self._closer_start = 0  # before which no closer is still to be tried
-        self._failures = self._calls = 0
-        self._is_listening, self._follows_call = True, False
+    In a `guided` reply only the calls that its grammar has checked count, and those begin with the format's opener.
+    """
+
+    def __init__(
+        self, form: ToolFormat, tools: Sequence[Tool], id_prefix: str, *, single: bool, guided: bool = False
+    ) -> None:
+        self._form, self._tools, self._id_prefix, self._guided = form, tools, id_prefix, guided
+        self._single, self._scanner = single, Scanner()
+        self._calls = CallWriter(self._scanner, _schemas(tools), id_prefix, single=single)
+        self._openers = (form.opener, *(() if guided else form.other_openers))
+        starts = re.escape("".join(opener[0] for opener in self._openers))
+        self._prose = re.compile(rf"(?s:.)(?:[^{starts}]*[^\s{starts}])?")  # whitespace waits, as a call may follow
+        self._reader: Reader[None] | None = None
 
     @property
     def stopped(self) -> bool:
-        return self._single and self._calls > 0
+        return self._calls.stopped
 
     def push(self, text: str) -> list[Piece]:
-        self._held += text
-        return self._advance(ended=False, cut_short=False)
+        self._scanner.feed(text)
+        self._reader = self._reader or self._read_answer()
+        next(self._reader, None)
+        return self._calls.pieces()
 
     def flush(self, *, cut_short: bool) -> list[Piece]:
         """Unless `cut_short`, a last call may lack its closer."""
-        pieces = self._advance(ended=True, cut_short=cut_short)
-        if self.stopped or (self._follows_call and self._held.isspace()):
-            return pieces
-        return pieces + self._release(len(self._held))
+        self._scanner.ended, self._scanner.cut_short = True, cut_short
+        return self.push("")
 
     def calls_ending(self, reasoning: str) -> list[Piece]:
-        """Models sometimes go from reasoning straight to their calls, and end without closing it."""
-        pieces = self.push(reasoning) + self.flush(cut_short=False)
-        return list(itertools.takewhile(lambda piece: isinstance(piece, Call), reversed(pieces)))[::-1]
+        """Models sometimes end their reasoning with their calls, and then write no answer."""
+        if self._guided:
+            return []
+        parser = CallParser(self._form, self._tools, self._id_prefix, single=False)
+        pieces = parser.push(reasoning) + parser.flush(cut_short=False)
+        ending = list(itertools.takewhile(lambda piece: isinstance(piece, Call | CallDelta), reversed(pieces)))[::-1]
+        ends = [at + 1 for at, piece in enumerate(ending) if isinstance(piece, Call)]
+        return ending[: ends[0]] if self._single and ends else ending
 
-    def _advance(self, *, ended: bool, cut_short: bool) -> list[Piece]:
-        pieces: list[Piece] = []
-        while not self.stopped:
-            if self._call_start is None:
-                pieces += self._seek_opener()
-            if (start := self._call_start) is None:
-                break
-            reading = self._read_to_a_closer(start)
-            if reading is None and ended and not (cut_short and self._form.closer):
-                reading = self._read(self._held[start:])
-                if reading and self._form.closer and reading.calls[0].name not in self._tools:
-                    reading = None  # prose that mentions the opener
-            if reading is not None:
-                pieces += [self._numbered(call) for call in reading.calls if not self.stopped]
-                self._held, self._follows_call = reading.rest, True
-            elif ended or self._failures >= MAX_FAILED_READINGS:
-                pieces += self._release(start + 1)
+    def _read_answer(self) -> Reader[None]:
+        scanner, calls, openers = self._scanner, self._calls, self._openers
+        if not self._guided:
+            yield from self._read_unmarked()
+        while not calls.stopped:
+            yield from scanner.take_space()
+            if not (yield from scanner.peek()):
+                return None if calls.follows_call else calls.send_text()
+            if calls.follows_call and (yield from scanner.accept(self._form.closer)):
+                scanner.taken()  # one too many
+                continue
+            if not (yield from scanner.sees(*openers)):
+                scanner.take_arrived(self._prose)
+                calls.send_text()
             else:
-                break
-            self._call_start = None
-            self._is_listening = not self._form.only_at_start and self._failures < MAX_FAILED_READINGS
-        return pieces
+                try:
+                    yield from self._form.read(scanner, calls)
+                except Malformed:
+                    calls.abandon()
+                    calls.send_text()
+            if self._form.only_at_start and not calls.follows_call:
+                openers = ()
 
-    def _seek_opener(self) -> list[Piece]:
-        """Releases the text that can't be part of a call, or of the whitespace before one."""
-        held, openers = self._held, self._openers if self._is_listening else ()
-        found = [start for opener in openers if (start := held.find(opener)) >= 0]
-        start = min(found or [start_of_partial_match(held, opener) for opener in openers], default=len(held))
-        text_end = len(held[:start].rstrip())
-        if text_end and self._form.only_at_start and self._is_listening:
-            self._is_listening = False
-            return self._seek_opener()
-        if found:
-            self._call_start = self._closer_start = start - text_end
-        return self._release(text_end)
-
-    def _read_to_a_closer(self, start: int) -> Reading | None:
-        """An argument may quote the closer, so the call ends at the first one where it is whole."""
-        closer = self._form.closer
-        while closer and self._failures < MAX_FAILED_READINGS:
-            if (end := self._held.find(closer, self._closer_start)) < 0:
-                self._closer_start = max(self._closer_start, len(self._held) - len(closer))
-                break
-            self._closer_start = end + len(closer)
-            if reading := self._read(self._held[start:end]):
-                return Reading(reading.calls, self._held[self._closer_start :])
-        return None
-
-    def _read(self, written: str) -> Reading | None:
+    def _read_unmarked(self) -> Reader[None]:
+        """A whole answer that is nothing but calls of offered tools, in a code fence or as bare JSON."""
+        scanner, calls = self._scanner, self._calls
+        calls.held = []
         try:
-            return self._form.read(written, self._tools)
-        except ValueError:
-            self._failures += 1
-            return None
+            if fence := (yield from scanner.accept(_FENCE)):
+                yield from scanner.take_run(_LANGUAGE)
+                yield from scanner.take_space()
+            if (yield from scanner.sees(*self._openers)):
+                if not fence:
+                    raise Malformed
+                yield from self._form.read(scanner, calls)
+            elif (yield from scanner.sees(*JSON_STARTS)):
+                yield from read_json_calls(scanner, calls, marked=False)
+                yield from scanner.accept(self._form.closer)
+            if fence:
+                yield from scanner.expect(_FENCE)
+            yield from scanner.take_space()
+            if not calls.held or not (yield from scanner.is_finished()):
+                raise Malformed
+            calls.send_held()
+        except Malformed:
+            calls.abandon()
+            scanner.rewind()
 
-    def _release(self, end: int) -> list[Piece]:
-        text, self._held = self._held[:end], self._held[end:]
-        self._follows_call = self._follows_call and not text
-        return [text] if text else []
 
-    def _numbered(self, call: Call) -> Call:
-        self._calls += 1
-        return replace(call, id=f"{self._id_prefix}{self._calls}")
+def call_length(form: ToolFormat, text: str, tools: Mapping[str, Tool]) -> int:
+    """Of the calls that `text` starts with, up to the first closer. With none, it is 0."""
+    scanner = Scanner("".join(text.partition(form.closer)[:2]) if form.closer else text)
+    scanner.cut_short = True
+    calls = CallWriter(scanner, _schemas(list(tools.values())), "", single=False)
+    calls.held = []
+    try:
+        read_whole(form.read(scanner, calls))
+    except Malformed:
+        return 0
+    return len(scanner.taken())
+
+
+def _schemas(tools: Sequence[Tool]) -> dict[str, Schema]:
+    return {tool.name: Schema(tool.parameters) for tool in tools}

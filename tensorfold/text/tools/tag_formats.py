@@ -1,42 +1,121 @@
 """Formats with a pair of tags for each argument: Qwen's and GLM's."""
 
 import re
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable
 
 from tensorfold.text.lark import Rules, literal
-from tensorfold.text.tools.format import Reading, Tool, ToolFormat, call_of
-from tensorfold.text.tools.parameters import Parameter, parameters_rule
+from tensorfold.text.tools.format import Tool, ToolFormat
+from tensorfold.text.tools.json_calls import JSON_STARTS, read_json_calls
+from tensorfold.text.tools.parameters import is_bare, parameters_rule
+from tensorfold.text.tools.scanner import Malformed, Reader, Scanner
+from tensorfold.text.tools.schema import Schema
+from tensorfold.text.tools.values import Members, UnquotedValue
+from tensorfold.text.tools.writer import CallWriter, JsonWriter
+
+_NAME = re.compile(r"[^\s<>]*")
+_KEY = re.compile(r"[^<>\n]*")
+_UNTAGGED = re.compile(r"[^<]*")
 
 
 class _Tagged(ToolFormat):
     opener, closer = "<tool_call>", "</tool_call>"
-    _CALL: re.Pattern[str]  # its groups are the name, and the arguments
-    _ARGUMENT: re.Pattern[str]  # a value ends at the first closing tag that another argument, or nothing, follows
-    _SWALLOWED: re.Pattern[str]  # in a value, this shows that it ran on into what follows
+    _KEY_OPENER: str
+    _VALUE_CLOSER: str
+    _ENDS: tuple[str, ...]  # of the arguments. The first comes first.
+    _TRIMS_NEWLINES: bool  # one at each end of a value
 
-    def read(self, written: str, tools: Mapping[str, Tool]) -> Reading:
-        if not (call := self._CALL.fullmatch(written.removeprefix(self.opener).strip())):
-            raise ValueError("it names no tool")
-        tool, arguments, position = tools.get(call[1], Tool(call[1], {})), {}, 0
-        body = call[2].strip()
-        while position < len(body):
-            if not (argument := self._ARGUMENT.match(body, position)):
-                raise ValueError("an argument is not whole")
-            if self._SWALLOWED.search(argument[2]):
-                raise ValueError("an argument has no closing tag")
-            name, position = argument[1].strip(), argument.end()
-            arguments[name] = Parameter(tool, name).read(argument[2])
-        return Reading([call_of(tool.name, arguments)])
+    def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
+        marked = bool((yield from scanner.accept(self.opener)))
+        yield from scanner.take_space()
+        if (yield from scanner.sees(*JSON_STARTS)):
+            yield from read_json_calls(scanner, calls, (self.opener, self.closer), marked=True)
+        else:
+            yield from self._read_tags(scanner, calls, marked=marked)
+
+    @abstractmethod
+    def _read_tags(self, scanner: Scanner, calls: CallWriter, *, marked: bool) -> Reader[None]: ...
+
+    @abstractmethod
+    def _read_key(self, scanner: Scanner) -> Reader[tuple[str, str | None]]:
+        """The key, and what was taken of a value that has no opening tag."""
+
+    @abstractmethod
+    def _sees_next_argument(self, scanner: Scanner, *, at_line_start: bool) -> Reader[bool]:
+        """Within a value, this shows that its closing tag is missing."""
+
+    def _read_arguments(self, scanner: Scanner, out: JsonWriter, schema: Schema) -> Reader[bool]:
+        """Returns whether the last value ran to the end of the reply, which closed the call."""
+        members, ran_to_end = Members(schema, out), False
+        while (yield from scanner.accept(self._KEY_OPENER)):
+            key, start = yield from self._read_key(scanner)
+            with members.member(key.strip()) as value_schema:
+                value = UnquotedValue(value_schema, out, may_be_quoted=not is_bare(value_schema))
+                value.push(start or "")
+                ran_to_end = yield from self._read_value(scanner, value.push, is_opened=start is None)
+                value.end()
+        return ran_to_end
+
+    def _read_value(self, scanner: Scanner, write: Callable[[str], None], *, is_opened: bool) -> Reader[bool]:
+        """A value may quote any tag, so it ends only at a closing tag that the rest of a call follows."""
+        newline, at_line_start, quotes_tags = "", True, False
+        while character := (yield from scanner.peek()):
+            if character != "<":
+                text = scanner.take_arrived(_UNTAGGED)
+            elif (yield from self._sees_next_argument(scanner, at_line_start=at_line_start)):
+                break
+            elif tag := (yield from scanner.sees(self._VALUE_CLOSER, self._KEY_OPENER, *self._ENDS)):
+                text = scanner.take(len(tag)) + (yield from scanner.take_space())
+                if tag == self._VALUE_CLOSER and (
+                    (yield from scanner.sees(self._KEY_OPENER, *self._ENDS)) or not (yield from scanner.peek())
+                ):
+                    return False
+                if tag == self._ENDS[0] != self.closer and (yield from scanner.sees(self.closer)):
+                    tag, text = self.closer, text + scanner.take(len(self.closer)) + (yield from scanner.take_space())
+                if tag == self.closer and not quotes_tags and (yield from scanner.is_finished()):
+                    return True
+                if not is_opened:
+                    break
+                quotes_tags = True
+            else:
+                text = scanner.take(1)
+            at_line_start = text.endswith("\n")
+            held = "\n" if at_line_start and self._TRIMS_NEWLINES else ""
+            write(newline + text.removesuffix(held))
+            newline = held
+        raise Malformed
 
 
 class QwenXml(_Tagged):
     """<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>, a line for each part."""
 
-    separator = "\n<tool_call>"
+    separator, other_openers = "\n<tool_call>", ("<function=",)
     special_tokens = _Tagged.opener, _Tagged.closer
-    _CALL = re.compile(r"<function=([^\s<>]+)>(.*)</function>", re.DOTALL)
-    _ARGUMENT = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-    _SWALLOWED = re.compile(r"^<parameter=|</parameter>\s*</function>", re.MULTILINE)
+    _KEY_OPENER, _VALUE_CLOSER = "<parameter=", "</parameter>"
+    _ENDS, _TRIMS_NEWLINES = ("</function>", _Tagged.closer), True
+
+    def _read_tags(self, scanner: Scanner, calls: CallWriter, *, marked: bool) -> Reader[None]:
+        yield from scanner.expect("<function=")
+        out, schema = calls.begin((yield from scanner.take_run(_NAME)))
+        if not (marked or calls.is_offered):
+            raise Malformed
+        yield from scanner.expect(">")
+        closed = (yield from self._read_arguments(scanner, out, schema)) or (
+            (yield from scanner.expect(*self._ENDS)) == self.closer or (yield from scanner.accept(self.closer))
+        )
+        has_more = closed or (yield from scanner.sees(self.opener, *self.other_openers))
+        if not (has_more or ((yield from scanner.is_finished()) and calls.is_offered)):
+            raise Malformed
+        calls.finish()
+
+    def _read_key(self, scanner: Scanner) -> Reader[tuple[str, str | None]]:
+        key = yield from scanner.take_run(_KEY)
+        yield from scanner.expect(">")
+        scanner.take(len((yield from scanner.sees("\n"))))
+        return key, None
+
+    def _sees_next_argument(self, scanner: Scanner, *, at_line_start: bool) -> Reader[bool]:
+        return at_line_start and bool((yield from scanner.sees(self._KEY_OPENER)))
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         arguments = parameters_rule(tool, "<parameter={}>\n", "\n</parameter>\n", rules)
@@ -47,13 +126,33 @@ class Glm(_Tagged):
     """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>, on lines before GLM-4.7."""
 
     special_tokens = _Tagged.opener, _Tagged.closer, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
-    _CALL = re.compile(r"([^\s<>]+)(.*)", re.DOTALL)
-    _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL)
-    _SWALLOWED = re.compile(r"</arg_key>\s*<arg_value>")
+    _KEY_OPENER, _VALUE_CLOSER = "<arg_key>", "</arg_value>"
+    _ENDS, _TRIMS_NEWLINES = (_Tagged.closer,), False
 
     def __init__(self, *, on_lines: bool) -> None:
         self._gap = "\n" if on_lines else ""
         self.separator = self._gap + self.opener
+
+    def _read_tags(self, scanner: Scanner, calls: CallWriter, *, marked: bool) -> Reader[None]:
+        out, schema = calls.begin((yield from scanner.take_run(_NAME)))
+        closed = (yield from self._read_arguments(scanner, out, schema)) or (yield from scanner.accept(self.closer))
+        if not (closed or ((yield from scanner.is_finished()) and calls.is_offered)):
+            raise Malformed
+        calls.finish()
+
+    def _read_key(self, scanner: Scanner) -> Reader[tuple[str, str | None]]:
+        key = yield from scanner.take_run(_KEY)
+        if (yield from scanner.expect("</arg_key>", "<arg_value>")) == "<arg_value>":
+            return key, None
+        space = yield from scanner.take_space()
+        if (yield from scanner.accept("<arg_value>")):
+            return key, None
+        if (yield from scanner.sees(*self.special_tokens)):  # it has no value
+            raise Malformed
+        return key, space.removeprefix(self._gap)
+
+    def _sees_next_argument(self, scanner: Scanner, *, at_line_start: bool) -> Reader[bool]:
+        return bool((yield from scanner.sees("</arg_key><arg_value>", "</arg_key>\n<arg_value>")))
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         opener, closer = f"<arg_key>{{}}</arg_key>{self._gap}<arg_value>", f"</arg_value>{self._gap}"
