@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from starlette.routing import Route
 from tensorfold.api.chat import ChatRequest, prepare_chat
 from tensorfold.api.completions import CompletionRequest, prepare_completion
 from tensorfold.api.messages.request import CountRequest, MessageRequest, count_tokens, prepare_message
+from tensorfold.api.model_card import model_card, model_list
 from tensorfold.api.model_names import require_served
 from tensorfold.api.openapi import openapi_document
 from tensorfold.api.replying import GenerationResponse, ReplyFormat
@@ -60,18 +60,12 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
     def converting(convert: Callable[[dict[str, Any], Intake], dict[str, Any]]) -> Endpoint:
         return posted(lambda body, intake, leader: JsonResponse(convert(body, intake)))
 
-    def model_card() -> dict[str, Any]:
-        leader = current_leader()
-        card = {"id": leader.model_name, "object": "model", "created": leader.started_at, "owned_by": "tensorfold"}
-        created_at = datetime.fromtimestamp(leader.started_at, UTC)
-        for_anthropic = {"type": "model", "display_name": leader.model_name, "created_at": created_at}
-        return {**card, **for_anthropic, "max_model_len": leader.serving().plan.context}
-
     async def models(request: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [model_card()], "has_more": False})
+        return JsonResponse(model_list(current_leader()))
 
     async def model(request: Request) -> Response:
-        settings, card = current_leader().settings, model_card()
+        leader = current_leader()
+        settings, card = leader.settings, model_card(leader)
         await asyncio.to_thread(require_served, request.path_params["name"], settings, launched)
         return JsonResponse(card)
 
