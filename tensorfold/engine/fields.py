@@ -12,8 +12,10 @@ from tensorfold.engine.near_misses import Names
 from tensorfold.errors import RequestError, Unsupported
 
 MAX_UNKNOWN_NAMES = 100_000
+NO_LIMIT = 2**31 - 1  # in tokens
 
 _SYNONYMS = {name: names for names in foreign.SYNONYMS for name in names}
+_LIMITS = {*foreign.LENGTH_NAMES, *foreign.BUDGET_NAMES, "budget_tokens"}
 
 
 def checked_request(
@@ -71,22 +73,26 @@ def _holder_of(name: str, own_name: str, rules: _Rules) -> type[msgspec.Struct]:
 
 
 def _renamed(body: Mapping[str, Any], rules: _Rules) -> dict[str, Any]:
-    renamed = dict(body)
+    renamed = {name: _limit_as_meant(name, value) for name, value in body.items()}
     for name, names in _SYNONYMS.items():
         if name not in body or name in rules.served:
             continue
         own_name = next((one for one in names if one in rules.served), None)
-        if body[name] == -1 and names in (foreign.LENGTH_NAMES, foreign.BUDGET_NAMES):  # llama.cpp's "no limit"
+        if own_name is None and name in _LIMITS and renamed[name] == NO_LIMIT:
             del renamed[name]
         elif own_name is not None and (value := renamed.pop(name)) not in (None, []):
             checked({name: value}, _holder_of(name, own_name, rules))  # so that an error has the name that was sent
             other = renamed.get(own_name)
             if other is not None and other != value:
-                if names is not foreign.LENGTH_NAMES:
+                if names is not foreign.LENGTH_NAMES and not (name in _LIMITS and NO_LIMIT in (value, other)):
                     raise RequestError(f"{name}: It contradicts {own_name}. Leave one out.", name)
                 value = min(value, other) if isinstance(other, int) else other
             renamed[own_name] = value
     return renamed
+
+
+def _limit_as_meant(name: str, value: Any) -> Any:
+    return NO_LIMIT if name in _LIMITS and value == -1 else value  # as llama.cpp's clients write it
 
 
 def _screened(given: Any, rules: _Rules, path: str, unknown: set[tuple[_Rules, str]]) -> Any:
@@ -100,7 +106,7 @@ def _screened(given: Any, rules: _Rules, path: str, unknown: set[tuple[_Rules, s
         if name in rules.inner:
             value = _screened(value, _inner_rules(name, rules.inner[name]), prefix + name, unknown)
         elif name in rules.served:
-            pass
+            value = _limit_as_meant(name, value)
         elif name in rules.others:
             if not rules.is_neutral(name, value, given):
                 raise Unsupported(prefix + name, foreign.REMEDIES.get(name, "Leave it out."))
