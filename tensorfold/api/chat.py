@@ -33,9 +33,13 @@ class ChatReply(OpenAiReply):
         super().__init__(request, generation, tokenizer, model_name)
         self._calls_begun = [0] * len(generation.choices)
 
+    def whole(self) -> dict[str, Any]:
+        return super().whole() | self._prompt_ids()
+
     def opening_events(self) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return b"".join(server_event(self.chunk([{"index": one.index, **opening}])) for one in self.generation.choices)
+        first, *others = (self.chunk([{"index": one.index, **opening}]) for one in self.generation.choices)
+        return b"".join(map(server_event, [first | self._prompt_ids(), *others]))
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = None
@@ -52,6 +56,9 @@ class ChatReply(OpenAiReply):
         if self.streamed:
             return {"delta": fields, "logprobs": logprobs}
         return {"message": {"role": "assistant", **fields, "refusal": None}, "logprobs": logprobs}
+
+    def _prompt_ids(self) -> dict[str, Any]:
+        return {"prompt_token_ids": self.generation.choices[0].prompt} if self.wants_token_ids else {}
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         text, reasoning = text_of(delta.pieces), reasoning_of(delta.pieces)

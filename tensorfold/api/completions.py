@@ -40,7 +40,9 @@ class CompletionReply(OpenAiReply):
     ) -> None:
         super().__init__(request, generation, tokenizer, model_name)
         self._offsets = [0] * len(generation.choices)
+        self._skips_special = request.skip_special_tokens is not False
         self._echoes: dict[int, str] = {}  # by choice, until its first delta
+        self._prompt_ids = {one.index: one.prompt for one in generation.choices if self.wants_token_ids}  # likewise
         if request.echo:
             prompts = request.prompts()
             for choice in generation.choices:
@@ -57,14 +59,16 @@ class CompletionReply(OpenAiReply):
             text = self._echoes.pop(delta.index) + text
             picks = [Pick(choice.prompt[0]), *choice.job.prompt_picks, *picks]
         echoed = len(picks) - len(delta.picks)
-        return {"text": text, "logprobs": self._logprobs(delta.index, picks, echoed) if self.wants_logprobs else None}
+        logprobs = self._logprobs(delta.index, picks, echoed) if self.wants_logprobs else None
+        prompt_ids = self._prompt_ids.pop(delta.index, None)
+        return {"text": text, "logprobs": logprobs} | ({"prompt_token_ids": prompt_ids} if prompt_ids else {})
 
     def _logprobs(self, index: int, picks: list[Pick], echoed: int) -> dict[str, Any]:
         token_bytes = [self.tokenizer.token_bytes(pick.token) for pick in picks]
         offsets = []
         for number, (pick, piece) in enumerate(zip(picks, token_bytes, strict=True)):
             offsets.append(self._offsets[index])
-            if number < echoed or not self.tokenizer.is_special(pick.token):  # a reply's text leaves those out
+            if number < echoed or not (self._skips_special and self.tokenizer.is_special(pick.token)):
                 self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece)  # the characters that start in it
         return {
             "tokens": [token_text(piece) for piece in token_bytes],

@@ -1,5 +1,6 @@
 """What OpenAI's chat completions and completions have in common."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -7,7 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from tensorfold.api.errors import Problem
-from tensorfold.api.replying import tensorfold_object
+from tensorfold.api.replying import KEEP_ALIVE_COMMENT, tensorfold_object
 from tensorfold.api.wire import server_event
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.options import Options
@@ -25,6 +26,7 @@ class OpenAiRequest(Options, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
 
 
 def token_text(token_bytes: bytes) -> str:
@@ -41,10 +43,12 @@ class OpenAiReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    opens_within_s: ClassVar[float] = math.inf
 
     def __init__(self, request: OpenAiRequest, generation: Generation, tokenizer: Tokenizer, model_name: str) -> None:
         self.generation, self.tokenizer = generation, tokenizer
         self.streamed = bool(request.stream)
+        self.wants_token_ids = bool(request.return_token_ids)
         self.wants_logprobs = generation.choices[0].job.sampling.logprobs is not None
         stream_options = request.stream_options or StreamOptions()
         self._usage_chunk = bool(stream_options.include_usage)
@@ -78,8 +82,8 @@ class OpenAiReply(ABC):
             return server_event(chunk) + server_event(self.chunk([]) | self._totals()) + _DONE
         return server_event(chunk | {"tensorfold": tensorfold_object(self.generation)}) + _DONE
 
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+    def keep_alive(self, *, has_opened: bool) -> bytes:
+        return KEEP_ALIVE_COMMENT
 
     def error_events(self, problem: Problem) -> bytes:
         return server_event(problem.openai_body()) + _DONE
@@ -93,6 +97,7 @@ class OpenAiReply(ABC):
         return {
             "index": delta.index,
             **self.choice(delta),
+            **({"token_ids": [pick.token for pick in delta.picks]} if self.wants_token_ids else {}),
             "finish_reason": "tool_calls" if called else delta.finish_reason,
         }
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,6 +16,7 @@ from tensorfold.engine.inbox import Inbox
 from tensorfold.errors import RequestError, TensorFoldError
 
 KEEP_ALIVE_S = 5
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 MAX_UNREAD_CHUNKS = 16384  # beyond what the connection's buffers hold
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,6 +28,7 @@ _STREAM_HEADERS = [
 class ReplyFormat(Protocol):
     generation: Generation
     streamed: bool
+    opens_within_s: ClassVar[float]  # if the first token takes longer
 
     def whole(self) -> dict[str, Any]: ...
 
@@ -34,7 +36,7 @@ class ReplyFormat(Protocol):
 
     def events(self, delta: Delta, *, last: bool) -> bytes: ...
 
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self, *, has_opened: bool) -> bytes: ...
 
     def error_events(self, problem: Problem) -> bytes: ...
 
@@ -114,15 +116,19 @@ class GenerationResponse(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         reply, written_s = self._reply, time.monotonic()
-        await write(reply.opening_events())
+        # The opening waits for the first token, since benchmarks take the first event for the end of the prefill.
+        has_opened, opening_due_s = False, written_s + reply.opens_within_s
         try:
             async for delta, last in self._deltas():
-                events = b"" if delta is None else reply.events(delta, last=last)
+                events = b""
+                if not has_opened and (delta is not None or time.monotonic() > opening_due_s):
+                    events, has_opened = reply.opening_events(), True
+                events += b"" if delta is None else reply.events(delta, last=last)
                 if events or delta is None or time.monotonic() - written_s > KEEP_ALIVE_S:
-                    await write(events or reply.keep_alive())
+                    await write(events or reply.keep_alive(has_opened=has_opened))
                     written_s = time.monotonic()
         except TensorFoldError as error:
-            await write(reply.error_events(describe_error(error)))
+            await write((b"" if has_opened else reply.opening_events()) + reply.error_events(describe_error(error)))
         await write(b"", more=False)
 
 

@@ -1,7 +1,8 @@
 """A reply as a Message, or as its events."""
 
 import hashlib
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -13,6 +14,8 @@ from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 
 class MessageReply(BlockReply):
+    opens_within_s: ClassVar[float] = math.inf
+
     def __init__(self, generation: Generation, model_name: str, window: int, *, streamed: bool) -> None:
         super().__init__(generation, streamed=streamed)
         self._header = {"id": f"msg_{generation.id}", "type": "message", "role": "assistant", "model": model_name}
@@ -23,7 +26,7 @@ class MessageReply(BlockReply):
 
     def opening_events(self) -> bytes:
         message: dict[str, Any] = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": self.generation.prompt_tokens, "output_tokens": 0}  # until the cache has been tried
+        usage = self._totals()["usage"] | {"output_tokens": 0}
         return self.encode([{"type": "message_start", "message": {**message, "usage": usage}}])
 
     def block_opened(self, index: int, first: Piece) -> list[Event]:
@@ -43,7 +46,7 @@ class MessageReply(BlockReply):
     def ended(self) -> list[Event]:
         return [{"type": "message_delta", "delta": self._stop(), **self._totals()}, {"type": "message_stop"}]
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self, *, has_opened: bool) -> bytes:
         return self.encode([{"type": "ping"}])
 
     def error_events(self, problem: Problem) -> bytes:

@@ -4,11 +4,11 @@ import base64
 import itertools
 import json
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
-from tensorfold.api.replying import tensorfold_object
+from tensorfold.api.replying import KEEP_ALIVE_COMMENT, tensorfold_object
 from tensorfold.api.responses.custom_input import CustomInput
 from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Offered
 from tensorfold.engine.generation import Generation
@@ -19,6 +19,8 @@ SEALED_PREFIX = "tensorfold-v1:"
 
 
 class ResponseReply(BlockReply):
+    opens_within_s: ClassVar[float] = 60  # Codex gives up after 300 s without an event, whatever comments come
+
     def __init__(
         self, generation: Generation, echoed: dict[str, Any], tools: list[Offered], seals: bool, *, streamed: bool
     ) -> None:
@@ -83,8 +85,8 @@ class ResponseReply(BlockReply):
         response = self.whole()
         return [_event(response["status"], response=response)]
 
-    def keep_alive(self) -> bytes:
-        return self.encode([self._progress("in_progress")])  # an event, since some clients time those and not bytes
+    def keep_alive(self, *, has_opened: bool) -> bytes:
+        return self.encode([self._progress("in_progress")]) if has_opened else KEEP_ALIVE_COMMENT
 
     def error_events(self, problem: Problem) -> bytes:
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(problem.status, "server_error")
