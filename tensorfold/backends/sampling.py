@@ -7,6 +7,8 @@ NO_TOKEN = -1  # picked when no logit in the row is a number, or the mask leaves
 Mask = bytes  # a bit for each token that may be drawn, the lowest first
 ANY_TOKEN: Mask = b""
 
+LAST_RESORT_BIAS = -1e30  # finite, so that the token is still drawn where a mask leaves no other
+
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     temperature: float = 0.0
@@ -21,6 +23,18 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     choice: int = 0
     logprobs: int | None = None  # how many of the likeliest tokens to list; None computes no logprobs
     prompt_length: int = 0  # where the reply starts, for the penalties that count it alone
+
+
+class MinLength(msgspec.Struct, frozen=True):
+    """Ranks apply this by position. As a mask it would keep the leader from working a step ahead."""
+
+    tokens: int  # with the prompt
+    end_tokens: tuple[int, ...]
+
+    def applied_to(self, sampling: Sampling) -> Sampling:
+        """For the draws before that length."""
+        biases = dict(sampling.logit_bias) | dict.fromkeys(self.end_tokens, LAST_RESORT_BIAS)
+        return msgspec.structs.replace(sampling, logit_bias=tuple(biases.items()))
 
 
 class Pick(msgspec.Struct, frozen=True, array_like=True):

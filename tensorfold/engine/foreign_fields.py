@@ -39,6 +39,8 @@ SYNONYMS = (
     BUDGET_NAMES,
     ("stop", "stop_sequences"),
     ("repetition_penalty", "repeat_penalty"),
+    ("min_tokens", "min_new_tokens"),
+    ("include_stop_str_in_output", "no_stop_trim"),
     ("n", "n_cmpl"),
     ("seed", "sampling_seed"),
     ("cache_salt", "extra_key"),
@@ -95,23 +97,22 @@ OF_PROMPT: Table = {
 OF_REPLY: Table = {
     **_each("compaction guided_json json_schema moderation repetition_detection samplers temp"),
     **_each(
-        """allowed_token_ids bad_words chat_parser custom_logit_processor custom_params ebnf grammar guided_choice
-        guided_grammar guided_regex logits_processors logprob_token_ids lora lora_path preserved_tokens
-        reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_message reasoning_budget_start_tag regex
-        response_fields sampling_params stop_regex stop_token_ids structural_tag vllm_xargs""",
+        """chat_parser custom_logit_processor custom_params ebnf grammar guided_choice guided_grammar guided_regex
+        logits_processors logprob_token_ids lora lora_path preserved_tokens reasoning_budget_end_tag
+        reasoning_budget_end_tags reasoning_budget_message reasoning_budget_start_tag regex response_fields
+        sampling_params stop_regex structural_tag vllm_xargs""",
         _EMPTY,
     ),
     **_each(
-        """background chat_format dry_multiplier dynatemp_range echo enable_response_messages
-        include_stop_str_in_output logprobs min_new_tokens min_tokens mirostat n_indent n_probs no_stop_trim
-        post_sampling_probs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_hidden_states
-        return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext return_prompt_text
-        return_prompt_token_ids return_routed_experts return_sampling_mask return_token_ids return_token_offsets
-        return_tokens return_tokens_as_token_ids return_weight_versions stream thinking_forced_open top_logprobs
-        use_beam_search watermarking xtc_probability""",
+        """background chat_format dry_multiplier dynatemp_range echo enable_response_messages logprobs mirostat n_indent
+        n_probs post_sampling_probs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask
+        return_hidden_states return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext
+        return_prompt_text return_prompt_token_ids return_routed_experts return_sampling_mask return_token_ids
+        return_token_offsets return_tokens return_tokens_as_token_ids return_weight_versions stream
+        thinking_forced_open top_logprobs use_beam_search watermarking xtc_probability""",
         _OFF,
     ),
-    **_each("include_reasoning parallel_tool_calls parse_tool_calls separate_reasoning skip_special_tokens", _ON),
+    **_each("include_reasoning parallel_tool_calls parse_tool_calls separate_reasoning", _ON),
     **_each("length_penalty n typical_p", (1,)),
     **_each("t_max_predict_ms top_n_sigma", _not_above_zero),
     "adaptive_target": lambda value, _: isinstance(value, int | float) and value < 0,
@@ -159,7 +160,7 @@ NESTED: Mapping[str, Table] = {
     "response_format": _each("schema"),
     "stream_options": {"include_internal_content": _OFF},
     "structured_outputs": {
-        **_each("grammar structural_tag whitespace_pattern"),
+        **_each("structural_tag whitespace_pattern"),
         **_each("disable_additional_properties disable_any_whitespace json_object", _OFF),
     },
     "tools": _OF_TOOLS,
@@ -170,7 +171,7 @@ REMEDIES = {
     **dict.fromkeys(("conversation", "previous_response_id", "thread"), SEND_EVERYTHING),
     **dict.fromkeys(
         ("ebnf", "grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex", "json_schema", "regex"),
-        "Use structured_outputs, with json, regex or choice.",
+        "Use structured_outputs, with json, regex, choice or grammar.",
     ),
     **dict.fromkeys(("function_call", "functions"), "Use tools and tool_calls."),
     "temp": "Did you mean temperature?",

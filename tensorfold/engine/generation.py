@@ -52,8 +52,7 @@ class Choice:
         pieces, picks, reason = [], [], progress.finish_reason
         for pick in progress.picks:
             picks.append(pick)
-            if pick.token not in self.job.end_tokens:
-                pieces += self.stream.push(pick.token)
+            pieces += (self.stream.push_end if pick.token in self.job.end_tokens else self.stream.push)(pick.token)
             if self.stream.stopped:
                 break
         if reason is not None or self.stream.stopped:

@@ -1,6 +1,7 @@
 """Checks a request against the model and makes a Generation of it, before any lane is involved."""
 
 import copy
+import functools
 import hashlib
 import secrets
 import time
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tensorfold.backends.sampling import Sampling
+from tensorfold.backends.sampling import MinLength, Sampling
 from tensorfold.engine.chat import Chat
 from tensorfold.engine.generation import Choice, Generation
 from tensorfold.engine.options import MAX_CHOICES, Options
 from tensorfold.engine.replies import ReplyRules, chat_rules, chat_text, completion_rules
+from tensorfold.engine.token_fields import token_rules
 from tensorfold.errors import PromptTooLong, RequestError
 from tensorfold.lanes.job import Job
 from tensorfold.lanes.prompt_cache import PageKeys
@@ -47,9 +49,15 @@ class Intake:
             raise RequestError(f"{len(prompts)} prompts with n = {n} make more than {MAX_CHOICES} choices.", "prompt")
         seeds, sampling = _seeds(options.seed, len(prompts)), self._sampling(options, logprobs)
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
-        stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
-        special_stops = self.tokenizer.special_tokens_in(stops)
-        max_tokens = self.window if options.max_tokens is None else options.max_tokens
+        max_tokens = self.window if options.max_tokens is None else min(options.max_tokens, self.window)
+        min_tokens, stop_tokens = options.min_tokens or 0, frozenset(options.stop_token_ids or ())
+        if min_tokens > max_tokens:
+            raise RequestError(f"min_tokens: It is above max_tokens, which is {max_tokens} here.", "min_tokens")
+        self.require_known(options.stop_token_ids or (), "stop_token_ids")
+        self.require_known(options.allowed_token_ids or (), "allowed_token_ids")
+        permitted = token_rules(options, self.tokenizer, self.grammars.vocabulary)
+        new_stream, all_ends = self._text_streams(options), self.end_tokens | stop_tokens
+        early_ends = tuple(sorted({*self.grammars.vocabulary.end_tokens, *stop_tokens}))
 
         choices: list[Choice] = []
         read = self._read(prompts, options, min(1, max_tokens))
@@ -65,19 +73,18 @@ class Intake:
                         sampling, seed=seed % 2**64, choice=choice, prompt_length=len(tokens)
                     ),
                     keys=copy.copy(keys),
-                    end_tokens=frozenset() if options.ignore_eos and rules.grammar is None else self.end_tokens,
+                    end_tokens=stop_tokens if options.ignore_eos and rules.grammar is None else all_ends,
+                    min_length=MinLength(len(tokens) + min_tokens, early_ends) if min_tokens else None,
                     scoring=score_prompt and logprobs is not None,
                     uses_cache=options.cache_prompt is not False,
                     drafts=options.draft is not False,
                     background=options.priority == "background",
-                    guide=rules.guide(len(tokens)),
+                    guide=rules.guide(len(tokens), permitted),
                     forks_after_prompt=isinstance(prompt, Chat) and self._opens_tool_turns(prompt, options),
                 )
                 # A completion continues its prompt's text. A chat reply is a text of its own.
                 calls = rules.call_parser(_call_id_prefix(prompt_digest, seed, choice))
-                stream = TextStream(
-                    self.tokenizer.decode, stops, () if is_chat else tokens, rules.splitter(), calls, special_stops
-                )
+                stream = new_stream(() if is_chat else tokens, rules.splitter(), calls)
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seeds[0] if len(set(seeds)) == 1 else seeds, n, arrived_s)
 
@@ -120,6 +127,20 @@ class Intake:
         self.require_known(tokens, field)
         return tokens
 
+    def _text_streams(self, options: Options) -> functools.partial[TextStream]:
+        tokenizer = self.tokenizer
+        stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if stop]
+        other_ends = set(options.stop_token_ids or ()) - self.end_tokens
+        return functools.partial(
+            TextStream,
+            functools.partial(tokenizer.decode, skip_special_tokens=options.skip_special_tokens is not False),
+            stops,
+            special_tokens=tokenizer.special_tokens_in(stops),
+            cutting_tokens={token for token in other_ends if not tokenizer.is_special(token)},
+            min_tokens=options.min_tokens or 0,
+            keeps_stop=bool(options.include_stop_str_in_output),
+        )
+
     def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
         logit_bias = options.logit_bias or {}
         self.require_known(list(logit_bias), "logit_bias")
@@ -139,7 +160,7 @@ class Intake:
 
 def _seeds(given: int | list[int] | None, prompts: int) -> list[int]:
     """One for each prompt. Prompts with the same seed meet the same noise, and so tend to the same words."""
-    if given is None:
+    if given is None or given == -1:  # as vLLM and llama.cpp read it
         return secrets.SystemRandom().sample(range(2**31), prompts)
     seeds = [given] * prompts if isinstance(given, int) else given
     if len(seeds) != prompts:

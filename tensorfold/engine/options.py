@@ -14,6 +14,9 @@ from tensorfold.text.dialect import Effort
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_SALT_CHARACTERS = 1024
+MAX_ALLOWED_TOKENS = 1 << 18  # the largest vocabularies
+MAX_STOP_TOKENS = 4096
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS = 1024, 128
 
 TokenCount = Annotated[int, Meta(ge=0)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -23,6 +26,7 @@ LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 Stops = Annotated[list[_Stop], Meta(max_length=64)]
+_BadWord = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_CHARACTERS)]
 Verbosity = Literal["low", "medium", "high"]
 
 
@@ -54,6 +58,12 @@ class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: int | Annotated[list[int], Meta(max_length=MAX_CHOICES)] | None = None  # or one for each prompt
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = None
+    bad_words: Annotated[list[_BadWord], Meta(max_length=MAX_BAD_WORDS)] | None = None
+    min_tokens: TokenCount | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
     draft: bool | None = None
     cache_prompt: bool | None = None

@@ -16,6 +16,7 @@ from tensorfold.text.grammar import Calling, Grammars, Vocabulary, reply_grammar
 from tensorfold.text.guide import Budget, ReplyGuide
 from tensorfold.text.markers import ChatText
 from tensorfold.text.reasoning import ReasoningSplitter, phase_after
+from tensorfold.text.token_rules import TokenRules
 from tensorfold.text.tools.parser import CallParser
 
 EFFORT_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}  # in tokens, where the template has no levels
@@ -41,10 +42,10 @@ class ReplyRules:
         guided = self.grammar is not None
         return CallParser(calling.form, calling.tools, id_prefix, single=calling.single and not guided, guided=guided)
 
-    def guide(self, prompt_length: int) -> ReplyGuide | None:
-        if self.grammar is None and self.budget is None:
+    def guide(self, prompt_length: int, token_rules: TokenRules | None) -> ReplyGuide | None:
+        if self.grammar is None and self.budget is None and token_rules is None:
             return None
-        return ReplyGuide(prompt_length, self.vocabulary, self.grammar, self.budget)
+        return ReplyGuide(prompt_length, self.vocabulary, self.grammar, self.budget, token_rules)
 
 
 def chat_text(dialect: Dialect, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> ChatText:

@@ -7,6 +7,9 @@ from msgspec import Meta
 
 from tensorfold.errors import RequestError
 from tensorfold.text import lark
+from tensorfold.text.ebnf import embedded_grammar
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
 
 
 class JsonSchema(msgspec.Struct):
@@ -25,6 +28,7 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     json: dict[str, Any] | None = None
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
 
 
 def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | None) -> tuple[str, str] | None:
@@ -43,6 +47,9 @@ def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | 
         shapes.append(("structured_outputs.regex", lark.regex(structured.regex)))
     if structured is not None and structured.choice is not None:
         shapes.append(("structured_outputs.choice", lark.either(map(lark.literal, structured.choice))))
+    if structured is not None and structured.grammar is not None:
+        field = "structured_outputs.grammar"
+        shapes.append((field, embedded_grammar(structured.grammar, field)))
     if len(shapes) > 1:
         raise RequestError(f"{shapes[1][0]}: It can't be given with {shapes[0][0]}. Leave one out.", shapes[1][0])
     return shapes[0] if shapes else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tensorfold.backends.sampling import Pick, Sampling
+from tensorfold.backends.sampling import MinLength, Pick, Sampling
 from tensorfold.lanes.guides import Guide
 from tensorfold.lanes.prompt_cache import PageKeys
 from tensorfold.ranks.step import Opening, Part
@@ -35,6 +35,7 @@ class Job:
     sampling: Sampling
     keys: PageKeys  # of the whole pages in `tokens`
     end_tokens: frozenset[int] = frozenset()
+    min_length: MinLength | None = None
     scoring: bool = False  # the prompt's logprobs are still to come, so it can't skip a row
     uses_cache: bool = True  # or else it neither takes pages and states nor leaves any
     drafts: bool = True
@@ -110,7 +111,7 @@ class Job:
     ) -> Part:
         """The part that runs `tokens` next on `track`, with whatever the ranks haven't yet been told."""
         assert self.lane is not None
-        opening = None if track.begun else Opening(sampling, self.tokens[: track.computed])
+        opening = None if track.begun else Opening(sampling, self.tokens[: track.computed], min_length=self.min_length)
         new_pages, track.pages_sent = self.pages[track.pages_sent :], len(self.pages)
         track.drew, next_token = drawn_rows > 0, self.tokens[min(track.computed + len(tokens), len(self.tokens) - 1)]
         return Part(self.lane, track.computed, tokens, new_pages, opening, scored_tokens or [], drawn_rows, next_token)

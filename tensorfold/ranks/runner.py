@@ -32,6 +32,7 @@ class Runner:
         self._page_counts = [0] * capacity.lanes
         self._last_drawn = [0] * capacity.lanes
         self._samplers: dict[int, Sampler] = {}
+        self._early_samplers: dict[int, tuple[int, Sampler]] = {}  # each with the length up to which it holds
 
         backend, entries = shard.backend, {"page": pages, "state": capacity.state_slots, "lane": capacity.lanes}
         for cache in shard.caches:
@@ -83,7 +84,9 @@ class Runner:
         return self._sample(self._draft_head.logits, head_rows, [self._draw(part, 0) for part in parts])
 
     def _draw(self, part: Part, offset: int, given: int | None = None, mask: Mask = ANY_TOKEN) -> Draw:
-        return Draw(self._samplers[part.lane], self._histories[part.lane, : part.position + offset + 1], given, mask)
+        history = self._histories[part.lane, : part.position + offset + 1]
+        min_length, early_sampler = self._early_samplers.get(part.lane, (0, None))
+        return Draw(early_sampler if len(history) < min_length else self._samplers[part.lane], history, given, mask)
 
     def _sample(self, logits: Pass, head_rows: list[int], draws: list[Draw]) -> list[Pick]:
         for first in range(0, len(draws), HEAD_ROWS):
@@ -97,6 +100,10 @@ class Runner:
         batch, lane = self._batch, part.lane
         if part.opening is not None:
             self._samplers[lane] = self._backend.sampler(part.opening.sampling)
+            self._early_samplers.pop(lane, None)
+            if least := part.opening.min_length:
+                early_sampler = self._backend.sampler(least.applied_to(part.opening.sampling))
+                self._early_samplers[lane] = least.tokens, early_sampler
             self._histories[lane, : len(part.opening.earlier_tokens)] = part.opening.earlier_tokens
             self._page_counts[lane] = 0
         if part.new_pages:

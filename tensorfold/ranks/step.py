@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from tensorfold.backends.sampling import Mask, Pick, Sampling
+from tensorfold.backends.sampling import Mask, MinLength, Pick, Sampling
 
 TARGET, DRAFTER, DRAFT_HEAD = 0, 1, 2  # a step's model. The target's draft head uses the target's lanes.
 VERIFY_ROWS = 8  # the most that a stream has in a step: its newest token, and drafts
@@ -19,6 +19,7 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
     earlier_tokens: list[int] = []  # before the part's position; their keys and values are in its pages
     slot: int = 0  # for its recurrent state
     resumed_slot: int | None = None  # which has the state at the part's position, unless that is 0
+    min_length: MinLength | None = None
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):

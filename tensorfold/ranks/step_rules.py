@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorfold.backends.sampling import Sampling
 from tensorfold.errors import TensorFoldError
 from tensorfold.ranks.step import (
     DRAFT_HEAD,
@@ -14,6 +13,7 @@ from tensorfold.ranks.step import (
     VERIFY_ROWS,
     Capacity,
     DiskWork,
+    Opening,
     Part,
     Step,
 )
@@ -98,7 +98,7 @@ class StepRules:
             rows, pages, drew, settled = self._lanes[model, part.lane]
         else:
             _require(_all_below(part.opening.earlier_tokens, vocab_size), "a token is outside the vocabulary")
-            _require(_is_in_range(part.opening.sampling, vocab_size), "a sampling setting is out of range")
+            _require(_is_in_range(part.opening, vocab_size), "a sampling setting is out of range")
             rows, pages, drew = len(part.opening.earlier_tokens), 0, False
             settled = part.position
         pages += len(part.new_pages)
@@ -151,7 +151,8 @@ def _require(holds: bool, otherwise: str) -> None:
         raise StepRefused(otherwise)
 
 
-def _is_in_range(sampling: Sampling, vocab_size: int) -> bool:
+def _is_in_range(opening: Opening, vocab_size: int) -> bool:
+    sampling = opening.min_length.applied_to(opening.sampling) if opening.min_length else opening.sampling
     counts = [sampling.top_k, sampling.choice, sampling.logprobs or 0, sampling.prompt_length]
     biased = [token for token, _ in sampling.logit_bias]
     return sampling.seed >= 0 and _all_below(counts, 2**31) and _all_below(biased, vocab_size)

@@ -1,4 +1,4 @@
-"""Masks that hold a reply to its grammar and its thinking budget."""
+"""Masks that hold a reply to its grammar, its allowed tokens and its thinking budget."""
 
 import copy
 import logging
@@ -12,6 +12,7 @@ from tensorfold.errors import BUG_MESSAGE, RequestError, TensorFoldError
 from tensorfold.text.grammar import Vocabulary
 from tensorfold.text.lark import plain_problem
 from tensorfold.text.reasoning import ReasoningSplitter
+from tensorfold.text.token_rules import EVERY_TOKEN, TokenRules
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +49,27 @@ class ReplyGuide:
     """Works on a thread of its own, so that a costly grammar slows only its own reply."""
 
     def __init__(
-        self, prompt_length: int, vocabulary: Vocabulary, grammar: LLMatcher | None, budget: Budget | None
+        self,
+        prompt_length: int,
+        vocabulary: Vocabulary,
+        grammar: LLMatcher | None,
+        budget: Budget | None,
+        token_rules: TokenRules | None = None,
     ) -> None:
         self.failure: TensorFoldError | None = None
         self._prompt_length, self._vocabulary = prompt_length, vocabulary
         self._mask_bytes = 4 * -(-len(vocabulary.tokens) // 32)  # as llguidance's
-        self._grammar, self._budget = grammar, budget
+        self._grammar, self._budget, self._token_rules = grammar, budget, token_rules
         self._worker = ThreadPoolExecutor(1, "tensorfold-guide")
         self._sent_tokens = prompt_length
         self._requests: dict[tuple[int, ...], Future[list[Mask]]] = {}  # by drafts, after the tokens sent
         # The worker's own.
         self._matcher: LLMatcher | None = None
         self._next_mask: Mask | None = None
+        self._recent: tuple[int, ...] = ()  # as much of the reply as a banned word can span
 
     def binds(self, tokens: Sequence[int], draws: int) -> bool:
-        if self._grammar is not None:
+        if self._grammar is not None or self._token_rules is not None:
             return True
         budget = self._budget
         return budget is not None and not budget.is_over and len(tokens) - self._prompt_length + draws > budget.tokens
@@ -88,32 +95,43 @@ class ReplyGuide:
             self._matcher = self._grammar.deep_copy()
         if news or self._next_mask is None:
             self._budget = self._budget and self._budget.after(news)
-            self._next_mask = self._mask_after(news, self._matcher, self._budget)
-        masks, budget, matcher = [self._next_mask], self._budget, self._matcher
+            self._recent = (*self._recent, *news)[-self._token_rules.context_tokens - 1 :] if self._token_rules else ()
+            self._next_mask = self._mask_after(news, self._matcher, self._budget, self._recent)
+        masks, budget, matcher, recent = [self._next_mask], self._budget, self._matcher, self._recent
         for draft in drafts:
             is_allowed = not masks[-1] or int.from_bytes(masks[-1][draft // 8 : draft // 8 + 1]) >> draft % 8 & 1
             if not is_allowed or (matcher is not None and draft in self._vocabulary.end_tokens):
                 break
             if matcher is not None and matcher is self._matcher:
                 matcher = matcher.deep_copy()  # since after a rollback llguidance may give a stale mask
-            budget = budget and budget.after([draft])
-            masks.append(self._mask_after([draft], matcher, budget))
+            budget, recent = budget and budget.after([draft]), (*recent, draft)
+            masks.append(self._mask_after([draft], matcher, budget, recent))
         return masks + [ANY_TOKEN] * (1 + len(drafts) - len(masks))  # for rows that no draw can reach
 
-    def _mask_after(self, tokens: Sequence[int], matcher: LLMatcher | None, budget: Budget | None) -> Mask:
-        """Advances `matcher`. `budget` has seen the tokens already."""
+    def _mask_after(
+        self, tokens: Sequence[int], matcher: LLMatcher | None, budget: Budget | None, recent: tuple[int, ...]
+    ) -> Mask:
+        """Advances `matcher`. `budget` and `recent` have the tokens already."""
         if matcher is not None:
             matcher.consume_tokens(list(tokens))
         forced = budget.forced_token if budget else None
         if forced is not None and (matcher is None or matcher.validate_tokens([forced])):  # not within a character
             return (1 << forced).to_bytes(self._mask_bytes, "little")
         if matcher is None:
-            return ANY_TOKEN
+            return self._narrowed(ANY_TOKEN, recent)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             reason = f"The schema can't be enforced from here on: {plain_problem(matcher.get_error())}. Simplify it."
             return self._dead_end(RequestError(reason, code="schema_too_complex"))
-        return mask[: self._mask_bytes]
+        return self._narrowed(mask[: self._mask_bytes], recent)
+
+    def _narrowed(self, mask: Mask, recent: tuple[int, ...]) -> Mask:
+        if self._token_rules is None:
+            return mask
+        if left := self._token_rules.narrow(int.from_bytes(mask, "little") if mask else EVERY_TOKEN, recent):
+            return left.to_bytes(self._mask_bytes, "little")
+        reason = "bad_words or allowed_token_ids leave no token that the reply may go on with."
+        return self._dead_end(RequestError(reason, code="no_token_allowed"))
 
     def _dead_end(self, failure: TensorFoldError) -> Mask:
         self.failure = failure

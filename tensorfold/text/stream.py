@@ -1,7 +1,7 @@
 """Turns a reply's tokens into reasoning, text and calls as they come. The pieces add up to the whole reply."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensorfold.text.pieces import Piece, Thought, start_of_partial_match
 from tensorfold.text.reasoning import ReasoningSplitter
@@ -54,8 +54,9 @@ class Detokenizer:
 class StopFilter:
     """Ends text at the first stop string, holding back whatever may turn out to begin one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], *, keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = stops, keeps_stop
+        self.is_armed = True  # or else a stop that ends in the next piece passes as text
         self._held = ""
         self._shown: list[bool] = []  # for each held character
         self.stop: str | None = None
@@ -67,10 +68,11 @@ class StopFilter:
         text = self._held = self._held + piece
         self._shown += [shown] * len(piece)
         # The stop that ends first wins, so the result doesn't depend on how the text was cut.
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
-            _, start, self.stop = min(found)
-            return self._release(start)
+        starts = {stop: text.find(stop, max(0, len(text) - len(piece) - len(stop) + 1)) for stop in self._stops}
+        if self.is_armed and (found := [(at + len(stop), at, stop) for stop, at in starts.items() if at >= 0]):
+            _, start, stop = min(found)
+            self.stop = stop
+            return self._release(start) + (stop if self._keeps_stop else "")
         return self._release(min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text)))
 
     def flush(self) -> str:
@@ -86,6 +88,8 @@ class TextStream:
     """Stops and calls count in the answer only, and not in the reasoning.
 
     `special_tokens` are those that the stops spell. One that is a whole stop ends the reply anywhere, as an end token.
+    `cutting_tokens` are the end tokens that are text, and so may fall in the middle of a call, as a stop may.
+    No stop counts that ends within `min_tokens`. With `keeps_stop`, whatever ended the reply stays in its text.
     """
 
     def __init__(
@@ -96,8 +100,16 @@ class TextStream:
         reasoning: ReasoningSplitter | None = None,
         calls: CallParser | None = None,
         special_tokens: Mapping[int, str] | None = None,
+        *,
+        cutting_tokens: Collection[int] = (),
+        min_tokens: int = 0,
+        keeps_stop: bool = False,
     ) -> None:
-        self._detokenizer, self._filter = Detokenizer(decode, preceding), StopFilter(stops)
+        self._detokenizer, self._filter = Detokenizer(decode, preceding), StopFilter(stops, keeps_stop=keeps_stop)
+        self._decode, self._cutting_tokens, self._keeps_stop = decode, cutting_tokens, keeps_stop
+        self._unarmed_tokens = min_tokens
+        self._was_cut = False
+        self._last_words = ""  # an end token's text, which no parser is to see
         self._reasoning, self._calls = reasoning, calls
         self._stops, self._special_tokens = stops, special_tokens or {}
         self._stop_token: str | None = None
@@ -115,26 +127,39 @@ class TextStream:
         return self.stop is not None or (self._calls is not None and self._calls.stopped)
 
     def push(self, token: int) -> list[Piece]:
-        was_thinking = self._is_thinking
-        pieces = self._take(self._detokenizer.push(token))
-        if (spelling := self._special_tokens.get(token)) is not None and not self.stopped:
-            if spelling in self._stops:
-                pieces += self._release_all()
-                self._stop_token = spelling
-            elif not self._is_thinking:
+        was_thinking, spelling = self._is_thinking, self._special_tokens.get(token)
+        self._filter.is_armed, self._unarmed_tokens = self._unarmed_tokens <= 0, self._unarmed_tokens - 1
+        if spelling is not None and spelling in self._stops and self._filter.is_armed:
+            pieces = self._release_all()
+            self._stop_token, self._last_words = spelling, spelling if self._keeps_stop else ""
+        else:
+            pieces = self._take(self._detokenizer.push(token))
+            if spelling is not None and not (self.stopped or self._is_thinking or self._decode([token])):
                 thought, answer = self._reasoning.push(spelling) if self._reasoning else ("", spelling)
                 pieces += self._pass_on(thought, answer.removesuffix(spelling))
                 pieces += self._parse(self._filter.push(spelling, shown=False))
         self.reasoning_tokens += was_thinking or self._is_thinking
         return pieces
 
+    def push_end(self, token: int) -> list[Piece]:
+        """For an end token, in place of `push`."""
+        self._was_cut = token in self._cutting_tokens
+        if self._keeps_stop and self._was_cut:
+            return self.push(token)
+        self._last_words = self._decode([token]) if self._keeps_stop else ""
+        return []
+
     def flush(self, *, cut_short: bool = False) -> list[Piece]:
         """What was held back, once no more tokens will come."""
         pieces = [] if self.stopped else self._release_all()
-        cut_short = self._filter.stop is not None or (cut_short and self._stop_token is None)
+        cut_short = self._was_cut or self._filter.stop is not None or (cut_short and self._stop_token is None)
         if self._calls and not (self._has_answer or cut_short) and (ending := self._calls.calls_ending(self._thought)):
-            return pieces + ending
-        return pieces + (self._calls.flush(cut_short=cut_short) if self._calls else [])
+            pieces += ending
+        elif self._calls:
+            pieces += self._calls.flush(cut_short=cut_short)
+        if self._last_words:
+            pieces.append(Thought(self._last_words) if self._is_thinking else self._last_words)
+        return pieces
 
     def _release_all(self) -> list[Piece]:
         pieces = self._take(self._detokenizer.flush())

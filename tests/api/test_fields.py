@@ -18,10 +18,6 @@ GENERATING = {
 }
 SOUND = GENERATING | {COUNT: {"messages": [HELLO]}, TOKENIZE: {"messages": [HELLO]}, DETOKENIZE: {"tokens": [1]}}
 REFUSED_EVERYWHERE = {
-    "bad_words": ["a"],
-    "min_tokens": 1,
-    "allowed_token_ids": [1],
-    "skip_special_tokens": False,
     "truncate_prompt_tokens": 4,
     "stop_regex": "a",
     "lora_path": "a",
@@ -84,7 +80,7 @@ def test_neutral_values_and_fields_that_change_nothing_pass(thinker, route):
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
-        (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
         (CHAT, {"stream_options": {"includeUsage": True}}, "stream_options.includeUsage"),
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
         (CHAT, {"messages": [HELLO | {"images": ["a"]}]}, "messages[0].images"),

@@ -16,6 +16,7 @@ from tests.support.draft_heads import DraftHead
 from tests.support.exactness import always_draft, bits
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER_SCHEMA}}
+GRAMMAR = {"grammar": 'root ::= "ab" root | "ef" root | "."'}
 VALUES = {
     "temperature": [0, 0.01, 0.7, 2],
     "top_k": [-1, 1, 5, 10**6],
@@ -25,13 +26,19 @@ VALUES = {
     "frequency_penalty": [-2, 2],
     "repetition_penalty": [0.01, 1.3, 100],
     "logit_bias": [{70: 100}, {70: 4, 71: 4}, {0: -100}, {0: 3}],
+    "allowed_token_ids": [[70, 71], [0, 1, 66, 67, 70], list(range(2, 400))],
+    "bad_words": [["ef", "eee", "fe"], ["a", "the", "<|end|>"], ["</think>", "abab", "\n"], []],
+    "min_tokens": [0, 1, 2, 15],
+    "stop_token_ids": [[71], [1], list(range(100, 130)), []],
+    "include_stop_str_in_output": [True, False],
+    "skip_special_tokens": [True, False],
     "ignore_eos": [True, False],
     "cache_prompt": [True, False],
     "cache_salt": ["a", "b"],
     "priority": ["foreground", "background"],
     "chat_template_kwargs": [{"enable_thinking": False}, {"unread": 1}],
-    "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}],
-    "stop": ["e", ["ab", "</think>"], []],
+    "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}, GRAMMAR],
+    "stop": ["e", ["ab", "</think>"], ["<|start|>", "ee"], []],
     "n": [1],
     "enable_thinking": [True, False],
     "reasoning_effort": ["none", "minimal", "high"],
@@ -46,7 +53,7 @@ VALUES = {
     "logprobs": [0, 3],
     "score_prompt": [True, False],
 }
-SELDOM = "structured_outputs", "response_format", "tool_choice", "stop"
+SELDOM = "structured_outputs", "response_format", "tool_choice", "stop", "allowed_token_ids", "min_tokens"
 SELDOM += "enable_thinking", "reasoning_effort", "thinking", "reasoning"  # which may contradict each other
 
 

@@ -1,0 +1,64 @@
+"""Reads a client's grammar, in GBNF or Lark. A process of its own does it, since some take minutes to convert."""
+
+import functools
+import re
+import subprocess
+import sys
+
+from tensorfold.confinement import confine_this_process
+from tensorfold.errors import RequestError
+from tensorfold.text.grammar_trial import CPU_LIMIT_S, MEMORY_LIMIT_BYTES
+
+KEPT_GRAMMARS = 16
+_INVALID = 3  # as an exit status
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_GBNF_PIECE = re.compile(
+    r"""(?P<literal>"(?:\\.|[^"\\])*+"|\[(?:\\.|[^\]\\])*+\])|(?P<bar>(?:\s|#.*+)*+\|)|#.*|(?P<name>[\w-]+)"""
+)
+
+
+@functools.lru_cache(KEPT_GRAMMARS)
+def embedded_grammar(grammar: str, field: str) -> str:
+    """Lark for a rule. The grammar is valid by itself, so it can't reach out of its braces."""
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.run(command, input=grammar.encode(errors="replace"), capture_output=True)
+    if child.returncode == _INVALID:
+        raise RequestError(f"{field}: It is no grammar in GBNF or Lark: {child.stdout.decode()}.", field)
+    if child.returncode:
+        raise RequestError(f"{field}: It is too large or too deep to compile. Simplify it.", field)
+    return f"%lark {{\n{child.stdout.decode()}\n}}"
+
+
+def _convertible(gbnf: str) -> str:
+    """The converter takes no line that begins with a bar, and no rule named `start`.
+
+    A root of our own also lets a grammar without recursion become one regular expression. As several, each would take
+    all the text that it can, and leave none for the next.
+    """
+
+    def rewritten(piece: re.Match[str]) -> str:
+        return " |" if piece["bar"] else f"{piece[0]}--" if piece["name"] in ("root", "start") else piece[0]
+
+    return _GBNF_PIECE.sub(rewritten, gbnf) + "\nroot ::= root--\n"
+
+
+def _main() -> None:
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    confine_this_process(cpu_s=CPU_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES, niceness=10)
+    grammar = sys.stdin.buffer.read().decode()
+    try:
+        if _GBNF_RULE.search(grammar):
+            grammar = gbnf_to_lark(_convertible(grammar))
+        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:  # the converter raises the bare class
+        problem = re.sub(r"\b(root|start)--", r"\1", str(error))
+    sys.stdout.buffer.write((problem.strip().partition("\n")[0][:300].rstrip(".:") if problem else grammar).encode())
+    sys.exit(_INVALID if problem else 0)
+
+
+if __name__ == "__main__":
+    _main()
