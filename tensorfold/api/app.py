@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tensorfold.api.bodies import Bodies
 from tensorfold.api.console.files import file_routes
 from tensorfold.api.console.log_tail import LogTail
 from tensorfold.api.console.routes import console_routes
@@ -22,7 +23,12 @@ from tensorfold.errors import TensorFoldError
 
 
 def build_app(
-    switchboard: Switchboard, log_tail: LogTail, credentials: Credentials, host: str, allowed_hosts: Collection[str]
+    switchboard: Switchboard,
+    log_tail: LogTail,
+    credentials: Credentials,
+    host: str,
+    allowed_hosts: Collection[str],
+    allowed_origins: Collection[str],
 ) -> Starlette:
     async def health(request: Request) -> Response:
         switchboard.leader.require_health()
@@ -39,16 +45,17 @@ def build_app(
 
     # Load balancers ask without credentials, and the console has to load before it can ask for the key.
     keyless = [Route("/health", health), *file_routes()]
+    keyless_paths, bodies = {route.path for route in keyless}, Bodies()
     return Starlette(
         routes=[
-            *inference_routes(lambda: switchboard.leader),
+            *inference_routes(lambda: switchboard.leader, bodies),
             Route("/status", status),
             Route("/metrics", metrics),
-            *console_routes(switchboard, log_tail),
+            *console_routes(switchboard, log_tail, bodies),
             *keyless,
         ],
         middleware=[
-            Middleware(Guards, credentials, {route.path for route in keyless}, {host, *own_names()}, allowed_hosts)
+            Middleware(Guards, credentials, keyless_paths, {host, *own_names()}, allowed_hosts, allowed_origins)
         ],
         exception_handlers=dict.fromkeys((TensorFoldError, HTTPException, ClientDisconnect, Exception), on_error),
     )

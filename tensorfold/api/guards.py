@@ -9,6 +9,7 @@ from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -27,7 +28,7 @@ CLIENT_POSTS = {
     "/detokenize",
     "/console/pdf-text",
 }
-ANY_HOST = "*"
+ANY_HOST = ANY_ORIGIN = "*"
 # Nobody can register a name under these, so no site on the internet can point one at this server.
 _PRIVATE_SUFFIXES = ".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".home", ".lan"
 
@@ -51,17 +52,41 @@ class Guards:
         keyless_paths: Collection[str],
         host_names: Iterable[str],
         proxies: Collection[str],
+        origins: Collection[str] = (),
     ) -> None:
-        """`proxies` are NAME or NAME:PORT. Pages from them are ours, whatever Host they pass on."""
+        """`proxies` are NAME or NAME:PORT. Pages from them are ours, whatever Host they pass on.
+
+        Pages from `origins` may use all but the console's routes and the owner's.
+        """
         self._app, self._credentials, self._keyless_paths = app, credentials, keyless_paths
         self._host_names = {_name_of(host) for host in (*host_names, *proxies)}
         self._proxies = {proxy.lower() for proxy in proxies}
+        self._origins = {_as_browsers_send(origin) for origin in origins}
+        self._across_origins = CORSMiddleware(
+            self._check_credentials,  # behind it, since a preflight has none, and so that a page can read a 401
+            self._origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        is_named = "origin" in headers and bool(self._origins & {headers["origin"], ANY_ORIGIN})
+        is_private = scope["path"].startswith("/console/") or (scope["method"] != "OPTIONS" and _needs_owner(scope))
+        is_guest = is_named and not is_private
         try:
-            headers = Headers(scope=scope)
             self._check_host(headers)
-            self._check_origin(headers, scope)
+            if not is_guest:
+                self._check_origin(headers, scope)
+        except HTTPException as refusal:
+            return await error_response(refusal, scope["path"])(scope, receive, send)
+        await (self._across_origins if is_guest else self._check_credentials)(scope, receive, send)
+
+    async def _check_credentials(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
             if scope["path"] not in self._keyless_paths:
                 self._check_key(headers)
         except HTTPException as refusal:
@@ -91,7 +116,8 @@ class Guards:
         else:
             is_ours = origin.lower().partition("://")[2] in {headers.get("host", "").lower(), *self._proxies} - {""}
         if not is_ours:
-            raise HTTPException(403, "Another site's page can't use this server. Name a proxy with --allow-host.")
+            remedy = "Name a browser app with --allow-origin, or a proxy with --allow-host."
+            raise HTTPException(403, f"Another site's page can't use this server. {remedy}")
 
     def _check_key(self, headers: Headers) -> None:
         api_key, owner_token = self._credentials.api_key, self._credentials.owner_token
@@ -111,6 +137,11 @@ def _carries(headers: Headers, secret: str) -> bool:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offers = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     return any(secrets.compare_digest(offer.encode("latin-1").strip(), os.fsencode(secret)) for offer in offers)
+
+
+def _as_browsers_send(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _name_of(host: str) -> str:

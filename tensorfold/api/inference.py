@@ -1,15 +1,15 @@
 """The routes that clients of a model use."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tensorfold.api.bodies import Bodies
 from tensorfold.api.chat import ChatRequest, prepare_chat
 from tensorfold.api.completions import CompletionRequest, prepare_completion
 from tensorfold.api.messages.request import CountRequest, MessageRequest, count_tokens, prepare_message
@@ -19,36 +19,25 @@ from tensorfold.api.openapi import openapi_document
 from tensorfold.api.replying import GenerationResponse, ReplyFormat
 from tensorfold.api.responses.request import ResponseRequest, prepare_response
 from tensorfold.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from tensorfold.api.wire import JsonResponse, parse_object, read_body
+from tensorfold.api.wire import JsonResponse, parse_object
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.leader import Leader
-from tensorfold.errors import QueueFullError
-
-LARGE_BODY_BYTES = 256 << 10
-MAX_WAITING_BYTES = 256 << 20
-_PDF_IN_BASE64 = b"JVBERi"
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
-    large_bodies, bodies_with_pdfs = _SlowBodies(), _SlowBodies()
+def inference_routes(current_leader: Callable[[], Leader], bodies: Bodies) -> list[Route]:
     launched = current_leader().settings
 
     def posted(answer: Callable[[dict[str, Any], Intake, Leader], Response]) -> Endpoint:
-        def parse_and_answer(body: bytearray, intake: Intake, leader: Leader) -> Response:
-            fields = parse_object(body)
+        def parse_and_answer(body: bytearray) -> Response:
+            leader = current_leader()
+            intake, fields = leader.serving().intake, parse_object(body)
             require_served(fields.get("model"), leader.settings, launched)
             return answer(fields, intake, leader)
 
         async def endpoint(request: Request) -> Response:
-            body, leader = await read_body(request), current_leader()
-            intake = leader.serving().intake
-            line = (
-                bodies_with_pdfs if _PDF_IN_BASE64 in body else large_bodies if len(body) > LARGE_BODY_BYTES else None
-            )
-            async with line.turn(request, len(body)) if line else contextlib.nullcontext():
-                return await asyncio.to_thread(parse_and_answer, body, intake, leader)  # it may tokenize
+            return await bodies.process(request, parse_and_answer)
 
         return endpoint
 
@@ -80,8 +69,8 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
     }
 
     async def openapi(request: Request) -> Response:
-        bodies = {path: body for path, (body, _) in posts.items()}
-        return JsonResponse(openapi_document(bodies, ["/v1/models", "/health", "/status", "/metrics"]))
+        shapes = {path: body for path, (body, _) in posts.items()}
+        return JsonResponse(openapi_document(shapes, ["/v1/models", "/health", "/status", "/metrics"]))
 
     return [
         *(Route(path, endpoint, methods=["POST"]) for path, (_, endpoint) in posts.items()),
@@ -89,23 +78,3 @@ def inference_routes(current_leader: Callable[[], Leader]) -> list[Route]:
         Route("/v1/models/{name:path}", model),
         Route("/openapi.json", openapi),
     ]
-
-
-class _SlowBodies:
-    """They take turns at being read, so that quick ones never queue behind them."""
-
-    def __init__(self) -> None:
-        self._lock, self._waiting_bytes = asyncio.Lock(), 0
-
-    @contextlib.asynccontextmanager
-    async def turn(self, request: Request, size_bytes: int) -> AsyncIterator[None]:
-        if self._waiting_bytes + size_bytes > MAX_WAITING_BYTES:
-            raise QueueFullError(f"{MAX_WAITING_BYTES >> 20} MiB of requests wait to be read. Try again shortly.")
-        self._waiting_bytes += size_bytes
-        try:
-            async with self._lock:
-                if await request.is_disconnected():
-                    raise ClientDisconnect
-                yield
-        finally:
-            self._waiting_bytes -= size_bytes

@@ -1,22 +1,26 @@
 """The listening socket, and the thread that serves it."""
 
+import asyncio
 import errno
 import socket
 import threading
+from functools import partial
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from tensorfold.api.connections import IDLE_CONNECTION_S, Connection
 from tensorfold.errors import StartError
 
 FAREWELL_S = 2  # for last replies to reach their clients
-IDLE_CONNECTION_S = 75  # longer than clients keep theirs, so that they close first
+MAX_HEADER_BYTES = 64 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family, backlog=2048)
+        listener = socket.create_server(address[:2], family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartError(
@@ -49,6 +53,8 @@ class HttpServer:
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,
+            http=cast(type[asyncio.Protocol], partial(Connection, idle={})),
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,

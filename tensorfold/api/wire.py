@@ -1,18 +1,13 @@
 """JSON in and out."""
 
+import codecs
 from typing import Any
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 
 from tensorfold.api.errors import describe_error
-from tensorfold.errors import RequestError
-from tensorfold.text.nesting import nests_deeper_than
-
-MAX_BODY_BYTES = 32 << 20
-MAX_JSON_DEPTH = 128
+from tensorfold.text.json_text import JsonReader
 
 
 class JsonResponse(Response):
@@ -22,31 +17,10 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)  # floats get every digit that they need to round-trip
 
 
-async def read_body(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return body
-
-
 def parse_object(body: bytearray) -> dict[str, Any]:
-    too_deep = RequestError(f"The request body nests deeper than {MAX_JSON_DEPTH} levels.")
-    try:
-        content = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(content, dict):
-        raise RequestError("The request body must be a JSON object.")
-    if nests_deeper_than(content, MAX_JSON_DEPTH):
-        raise too_deep
-    return content
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
+    return JsonReader("The request body").read_object(body)
 
 
 def server_event(content: dict[str, Any], *, named: bool = False) -> bytes:

@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import os
 import secrets
-import socket
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -104,14 +103,11 @@ def _keep(path: Path, new: str) -> str:
 def _is_own_server(host: str, port: int) -> bool:
     """Whether `host` is this one, and all that listens on the port is this user's, and listens beyond loopback."""
     # Imported late, so that --help is quick.
-    from urllib.request import getproxies, proxy_bypass
-
     import psutil
 
-    if getproxies().keys() & {"http", "all"} and not proxy_bypass(host):
-        return False  # the request would go to the proxy
-    addresses = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
-    if host not in {"localhost", "0.0.0.0", "::", socket.gethostname().lower(), *addresses}:
+    from tensorfold.probe.proxies import is_this_host
+
+    if not is_this_host(host):  # which also says that no proxy will see the request
         return False
     listeners = [
         (connection.laddr.ip, connection.pid)

@@ -26,6 +26,7 @@ from tensorfold.engine.settings import DEFAULT_LANES, DEFAULT_MODEL, DEFAULT_PRO
 from tensorfold.errors import SettingsError, StartError
 
 EXIT_STOPPED, EXIT_GAVE_UP = 0, 69
+GIL_TURN_S = 0.001  # a round waits this long for a busy thread, each of the many times that it takes the GIL
 
 log = logging.getLogger("tensorfold")
 
@@ -55,6 +56,9 @@ def launch(
     no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Listen beyond loopback with no key.")] = False,
     allow_host: Annotated[
         list[str] | None, option("NAME", "Another name that clients or a proxy use for the server. May be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("ORIGIN", "Let a browser app on that origin call the API. May be repeated.")
     ] = None,
     drain_s: Annotated[int, option("N", "How long replies may take to finish after SIGTERM.", min=0)] = 25,
     context: flags.Context = None,
@@ -94,9 +98,12 @@ def launch(
         for allowed in allow_host or []:
             if not re.fullmatch(r"\*|([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", allowed):
                 raise SettingsError(f"--allow-host takes NAME, NAME:PORT or *, and not {allowed!r}.")
+        for origin in allow_origin or []:
+            if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?/?", origin, re.ASCII):
+                raise SettingsError(f"--allow-origin takes SCHEME://NAME, with any :PORT, or *, and not {origin!r}.")
     if not settings.ray:  # Ray looks for torch among the modules
         _hide_torch()
-    _serve(settings, host, port, given_keys, allow_host or [], drain_s)
+    _serve(settings, host, port, given_keys, allow_host or [], allow_origin or [], drain_s)
 
 
 def _hide_torch() -> None:
@@ -105,7 +112,13 @@ def _hide_torch() -> None:
 
 
 def _serve(
-    settings: Settings, host: str, port: int, given_keys: keys.GivenKeys, allowed_hosts: list[str], drain_s: int
+    settings: Settings,
+    host: str,
+    port: int,
+    given_keys: keys.GivenKeys,
+    allowed_hosts: list[str],
+    allowed_origins: list[str],
+    drain_s: int,
 ) -> NoReturn:
     signals = stop_signals()
     started_s, output, log_tail = time.monotonic(), Output(), LogTail()
@@ -113,6 +126,7 @@ def _serve(
     log.setLevel(logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a full queue has a socket for each request
+    sys.setswitchinterval(GIL_TURN_S)
     # Imported late, so that --help is quick and Ctrl-C is already ours.
     from tensorfold.api.app import build_app
     from tensorfold.api.server import HttpServer, listen, local_url_of, url_of
@@ -137,7 +151,7 @@ def _serve(
         log_tail.hide({"API key": credentials.api_key, "owner's token": credentials.owner_token})
         switchboard = Switchboard(settings)
         output.on_dropped = switchboard.metrics.dropped_log_lines.inc
-        app = build_app(switchboard, log_tail, credentials, host, allowed_hosts)
+        app = build_app(switchboard, log_tail, credentials, host, allowed_hosts, allowed_origins)
         server = HttpServer(app, listener)  # /health says 503 until the model is ready
         stop_signal = signals.run_until_signal(partial(announce_and_serve, switchboard))
         if stop_signal is None:

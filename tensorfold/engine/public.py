@@ -105,7 +105,10 @@ class Engine:
         return (_chunk(delta, generation.choices[0]) for delta in self._deltas(generation))
 
     def _prepare(self, prompt: PromptLike, options: dict[str, Any]) -> Generation:
-        taken = _prompt(prompt)
+        try:
+            taken, options = _prompt(_well_formed(prompt)), _well_formed(options)
+        except RecursionError:
+            raise RequestError("The prompt or an option nests too deep.") from None
         request = checked_request(options, _Request, is_raw_prompt=not isinstance(taken, Chat))
         if request.n not in (None, 1):
             raise RequestError("n: Engine gives one reply a call. Call it again with another seed.", "n")
@@ -125,6 +128,15 @@ class Engine:
             raise event
         finally:
             self._leader.inbox.cancel(generation)
+
+
+def _well_formed(value: Any) -> Any:
+    """With U+FFFD for half a surrogate pair, as over HTTP."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, Mapping):
+        return {_well_formed(name): _well_formed(item) for name, item in value.items()}
+    return [_well_formed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _prompt(given: PromptLike) -> Prompt:

@@ -12,6 +12,7 @@ import httpx
 import msgspec
 
 from tensorfold.errors import TensorFoldError
+from tensorfold.probe.proxies import is_this_host
 
 TIMEOUT_S = 1800  # for silence: a huge prompt on a server that sends no keep-alives
 
@@ -85,10 +86,16 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not (api_key or "").isascii():
             raise ProbeError("--api-key has characters that an HTTP header can't carry. Check it.")
+        try:
+            is_direct = is_this_host(httpx.URL(self.url).host)
+        except (httpx.InvalidURL, ValueError) as error:
+            raise ProbeError(f"No OpenAI-compatible server answers at {self.url}: {error}. Check the URL.") from error
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(TIMEOUT_S, connect=10),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=limits,
+            transport=httpx.HTTPTransport(limits=limits) if is_direct else None,  # with one, httpx reads no proxies
         )
         self._asked_model = model
         card = self._model_card()
@@ -159,7 +166,7 @@ class Client:
             raise ProbeError(f"No OpenAI-compatible server answers at {self.url}: {error}. Check the URL.") from error
 
     def _chunks(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        # As ASCII, so that bytes in an argument that aren't UTF-8 get the server's refusal and no traceback.
+        # As ASCII, so that bytes in an argument that aren't UTF-8 reach the server, and raise no traceback.
         content, headers = json.dumps(body), {"Content-Type": "application/json"}
         try:
             with self._http.stream("POST", self.url + route, content=content, headers=headers) as response:

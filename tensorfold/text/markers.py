@@ -15,6 +15,8 @@ from typing import Any, Self
 
 import tokenizers
 
+from tensorfold.text.long_text import placed_tokens, token_ids
+
 _FIRST_STAND_IN, _FIRST_FOR_OPENINGS, _STAND_INS_OF_A_KIND = 0xD800, 0xDC00, 0x400
 _STAND_IN = re.compile("[\ud800-\udfff]")
 
@@ -99,12 +101,11 @@ class ChatEncoder:
                 starts.append(start)
                 end = found.end()
         aliased = self._aliased(text, starts)
-        # The batch call releases the GIL, so a huge prompt doesn't stall other streams.
-        [encoding] = self._core.encode_batch_fast([aliased])
-        if sum(token in self._aliases for token in encoding.ids) < len(starts):
+        aliased_tokens = token_ids(self._core, aliased)
+        if sum(token in self._aliases for token in aliased_tokens) < len(starts):
             return self.encode(text, self._matched(aliased, starts))
         tokens = []
-        for token in encoding.ids:
+        for token in aliased_tokens:
             if piece := self._marker_pieces.get(token):  # some vocabularies reach a marker from plain text
                 tokens += [part.id for character in piece for part in self._core.model.tokenize(character)]
             else:
@@ -117,10 +118,9 @@ class ChatEncoder:
 
     def _matched(self, aliased: str, starts: Sequence[int]) -> list[int]:
         """A file may say that a marker is a token only in some places, such as after a space."""
-        [encoding] = self._core.encode_batch([aliased])
         shifted = [start + index * len(self._secret) for index, start in enumerate(starts)]
-        spans = (span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token in self._aliases)
-        return [starts[bisect.bisect_left(shifted, start)] for start, _ in spans]
+        found = (start for token, start in placed_tokens(self._core, aliased) if token in self._aliases)
+        return [starts[bisect.bisect_left(shifted, start)] for start in found]
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:

@@ -6,6 +6,7 @@ import sys
 import msgspec
 
 from tensorfold.text import pdf_worker
+from tensorfold.text.slow_work import SlowWork, require_allowed
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -18,6 +19,7 @@ class Reading(msgspec.Struct, frozen=True):
 def read_pdf(content: bytes) -> Reading:
     if len(content) > pdf_worker.MAX_PDF_BYTES:
         return Reading(problem=f"The PDF is larger than {pdf_worker.MAX_PDF_BYTES >> 20} MiB.")
+    require_allowed(SlowWork.PDF)
     command = sys.executable, "-P", "-m", pdf_worker.__name__
     try:
         worker = subprocess.run(command, input=content, capture_output=True, timeout=pdf_worker.MAX_SECONDS, check=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorfold.errors import RequestError, StartError
+from tensorfold.text.long_text import token_ids
 from tensorfold.text.markers import ChatEncoder, ChatText
 from tensorfold.text.template import ChatTemplate
 from tensorfold.text.tokenizer_files import TemplateSource, read_tokenizer
@@ -50,9 +51,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """For a raw prompt, where every marker is the client's to write."""
         require_unicode(text, "prompt")
-        # The batch call releases the GIL, so a huge prompt doesn't stall other streams.
-        [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        before, after = self._framing if add_special_tokens else ([], [])
+        return [*before, *token_ids(self._core, text), *after]
 
     def encode_up_to(self, text: str, limit: int) -> list[int]:
         return _encode_up_to(self.encode, text, limit)
@@ -88,6 +88,13 @@ class Tokenizer:
         return piece.replace("\u2581", " ").encode()
 
     @cached_property
+    def _framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a raw prompt."""
+        probe = self._core.encode("a")
+        own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return probe.ids[: min(own, default=len(probe))], probe.ids[max(own, default=len(probe)) + 1 :]
+
+    @cached_property
     def _alphabet(self) -> dict[str, int]:
         return _byte_level_alphabet() if "ByteLevel" in repr(self._core.decoder) else {}
 
@@ -100,7 +107,7 @@ def require_unicode(text: str, field: str) -> None:
 
 
 def _encode_up_to(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
-    """A huge text stops somewhere past `limit` tokens, since tokenizing takes much memory."""
+    """A huge text stops somewhere past `limit` tokens, since tokenizing it all would take long."""
     characters = max(_FIRST_TRY_CHARACTERS, 8 * limit)
     while True:
         tokens = encode(text[:characters])

@@ -118,7 +118,6 @@ def test_bad_fields_are_named_and_disturb_no_other_stream(server):
         b"{",
         b"[]",
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
         b'{"prompt": "a", "top_p": NaN}',
         b"[" * 100_000,
         b'{"prompt": "a", "user": %b}' % (b"[" * 128 + b"]" * 128),

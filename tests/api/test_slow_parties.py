@@ -43,7 +43,7 @@ def test_a_client_that_reads_nothing_is_told_and_cancelled_while_others_are_serv
         body = json.dumps(SHORT | {"n": 64, "max_tokens": 1000, "logprobs": 5, "stream": True}).encode()
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         slow.connect(("127.0.0.1", httpx.URL(server.ready().url).port))
-        slow.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
         wait_for(lambda: server.status()["requests"])
         assert server.http.post("/v1/completions", json=SHORT).is_success
         wait_for(lambda: not server.status()["requests"] and server.status()["pages"]["live"] == 0)

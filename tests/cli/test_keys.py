@@ -67,10 +67,6 @@ def test_the_kept_key_goes_to_no_other_server(server, home, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
         others = f"other.example:{port}", f"127.0.0.1:{tunnel.getsockname()[1]}", f"127.0.0.1:{free_port()}", "[:x"
         assert [keys.kept_key_for(url) for url in others] == [None] * 4
-    with monkeypatch.context() as patch:
-        patch.setenv("http_proxy", "http://127.0.0.1:9")
-        patch.setenv("no_proxy", "localhost")
-        assert [keys.kept_key_for(f"{host}:{port}") for host in ("127.0.0.1", "localhost")] == [None, server.api_key]
     as_another_user_sees_them = [each._replace(pid=None) for each in psutil.net_connections("tcp")]
     monkeypatch.setattr(psutil, "net_connections", lambda kind: as_another_user_sees_them)
     assert keys.kept_key_for(server.local_url) is None

@@ -12,16 +12,23 @@ from tensorfold.api.console.log_tail import LogTail
 from tensorfold.api.credentials import Credentials
 from tensorfold.api.guards import Guards, own_names
 
+APP = "https://app.example.org"
 
-def status_for(headers, method="POST", path="/tokenize", key=None, proxies=("llm.example.org",)):
+
+def response_for(headers, method="POST", path="/tokenize", key=None, proxies=("llm.example.org",), origins=()):
     async def ask():
-        guards = Middleware(Guards, Credentials(key, "crown", "a file"), {"/"}, {"box.example.net"}, proxies)
-        routes = [*(Route(path, Response()) for path in ("/", "/tokenize", "/new/{name}")), Mount("/more", Response())]
+        guards = Middleware(Guards, Credentials(key, "crown", "a file"), {"/"}, {"box.example.net"}, proxies, origins)
+        paths = "/", "/tokenize", "/new/{name}", "/console/{name}"
+        routes = [*(Route(path, Response()) for path in paths), Mount("/more", Response())]
         app = Starlette(routes=routes, middleware=[guards])
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return (await client.request(method, f"http://127.0.0.1:8080{path}", headers=headers)).status_code
+            return await client.request(method, f"http://127.0.0.1:8080{path}", headers=headers)
 
     return asyncio.run(ask())
+
+
+def status_for(*arguments, **keywords):
+    return response_for(*arguments, **keywords).status_code
 
 
 @pytest.mark.parametrize(
@@ -74,6 +81,29 @@ def test_own_names_include_the_search_domains(tmp_path, monkeypatch):
 )
 def test_only_our_own_pages_and_other_programs_get_in(method, headers, status):
     assert status_for(headers, method, proxies=["llm.example.org", "*"]) == status
+
+
+@pytest.mark.parametrize("named", [APP, "https://App.Example.org:443/", "*"])
+def test_a_named_browser_app_may_use_the_api_with_the_key_and_nothing_of_the_consoles_or_owners(named):
+    def ask(method, path, **headers):
+        response = response_for({"Origin": APP, **headers}, method, path, "sesame", origins=[named])
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    allowed = "*" if named == "*" else APP
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key, x-stainless-os"}
+    assert ask("OPTIONS", "/tokenize", **preflight) == (200, allowed)
+    assert ask("POST", "/tokenize", Authorization="Bearer sesame") == (200, allowed)
+    assert ask("POST", "/tokenize") == (401, allowed)
+    assert ask("OPTIONS", "/console/cancel", **preflight) == (403, None)
+    for method, path in (("POST", "/console/cancel"), ("GET", "/console/state"), ("POST", "/new/route")):
+        assert ask(method, path, Authorization="Bearer crown") == (403, None)
+
+
+@pytest.mark.parametrize("origin", ["http://app.example.org", f"{APP}:8443", f"{APP}.example.com", "null"])
+@pytest.mark.parametrize("method", ["OPTIONS", "POST"])
+def test_any_other_origin_is_still_refused(origin, method):
+    response = response_for({"Origin": origin, "Access-Control-Request-Method": "POST"}, method, origins=[APP])
+    assert (response.status_code, response.headers.get("access-control-allow-origin")) == (403, None)
 
 
 def test_the_key_comes_in_either_header():

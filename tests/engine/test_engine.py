@@ -46,13 +46,22 @@ def test_a_reply_runs_to_the_window_and_uses_only_known_tokens(engine):
         ("", {}, "prompt"),
         ([1.5], {}, "prompt"),
         ([{"role": "user", "contents": "a"}], {}, "messages[0].content"),
-        ("\ud800", {}, "prompt"),
     ],
 )
 def test_a_bad_request_is_refused_at_the_call(engine, prompt, options, field):
     with pytest.raises(RequestError) as refusal:
         engine.stream(prompt, **options)
     assert refusal.value.field == field
+
+
+def test_half_a_surrogate_pair_is_read_as_the_replacement_character(engine):
+    def ask(text):
+        return [
+            engine.generate(each, max_tokens=2, seed=1, stop=[text])
+            for each in (text, [{"role": "user", "content": text}])
+        ]
+
+    assert ask("cut \ud83d here") == ask("cut \ufffd here")
 
 
 def test_lanes_that_outgrow_the_pool_yield_and_give_the_same_replies(engine, tiny_model):

@@ -11,10 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tensorfold.api.bodies import Bodies
 from tensorfold.api.console.log_tail import LogTail
 from tensorfold.api.console.pdf import LIMITS, PdfReader
 from tensorfold.api.inference import Endpoint
-from tensorfold.api.wire import JsonResponse, parse_object, read_body
+from tensorfold.api.wire import JsonResponse, parse_object
 from tensorfold.engine.checking import checked
 from tensorfold.engine.shelf import Shelf
 from tensorfold.engine.status import status_of
@@ -31,8 +32,8 @@ class _ModelAction(msgspec.Struct):
     cut_off: bool = False
 
 
-def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
-    shelf, pdf_reader = Shelf(switchboard), PdfReader()
+def console_routes(switchboard: Switchboard, log_tail: LogTail, bodies: Bodies) -> list[Route]:
+    shelf, pdf_reader = Shelf(switchboard), PdfReader(bodies)
     run_id = secrets.token_hex(4)  # a page that outlives the server learns from it that the log starts again
 
     async def state(request: Request) -> Response:
@@ -47,7 +48,7 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
         return JsonResponse({})
 
     async def cancel(request: Request) -> Response:
-        wanted = checked(parse_object(await read_body(request)), _Cancel)
+        wanted = checked(await bodies.process(request, parse_object), _Cancel)
         # A 400, which clients don't retry.
         error = RequestError("The request was cancelled from the server's console.", code="cancelled")
         return JsonResponse({"cancelled": switchboard.leader.inbox.abort(wanted.id, error)})
@@ -82,15 +83,15 @@ def console_routes(switchboard: Switchboard, log_tail: LogTail) -> list[Route]:
         Route("/console/pdf-text", pdf_text, methods=["POST"]),
         Route("/console/models", models),
         *(
-            Route(f"/console/models/{act.__name__}", _acting(act), methods=["POST"])
+            Route(f"/console/models/{act.__name__}", _acting(act, bodies), methods=["POST"])
             for act in (switch, check, update, delete)
         ),
     ]
 
 
-def _acting(act: Callable[[_ModelAction], dict[str, Any]]) -> Endpoint:
+def _acting(act: Callable[[_ModelAction], dict[str, Any]], bodies: Bodies) -> Endpoint:
     async def endpoint(request: Request) -> Response:
-        action = checked(parse_object(await read_body(request)), _ModelAction)
+        action = checked(await bodies.process(request, parse_object), _ModelAction)
         try:
             return JsonResponse(await asyncio.to_thread(act, action))
         except BusyError as error:
