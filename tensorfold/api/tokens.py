@@ -17,7 +17,6 @@ class TokenizeRequest(Options, frozen=True, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
-    add_generation_prompt: bool = True
     return_token_strs: bool | None = None
 
 
@@ -31,9 +30,7 @@ def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
     request = checked_request(body, TokenizeRequest, is_raw_prompt=body.get("messages") is None, generates=False)
     tokenizer = intake.tokenizer
     if request.messages is not None and request.prompt is None:
-        tokens = intake.chat_tokens(
-            Chat(request.messages), request, add_generation_prompt=request.add_generation_prompt
-        )
+        tokens = intake.chat_tokens(Chat(request.messages), request)
     elif request.prompt is not None and request.messages is None:
         tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
     else:

@@ -130,6 +130,8 @@ OF_REPLY: Table = {
 # Without a chat template there are no turns, calls or reasoning for these to act on.
 CHAT_ONLY: Table = {
     **_each("chat_template_kwargs tools", _EMPTY),
+    "add_generation_prompt": _always,
+    "continue_final_message": _OFF,
     "enable_thinking": _OFF,
     "reasoning": ({}, {"enabled": False}, {"effort": "none"}),
     "reasoning_effort": ("none",),

@@ -88,9 +88,9 @@ class Intake:
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seeds[0] if len(set(seeds)) == 1 else seeds, n, arrived_s)
 
-    def chat_tokens(self, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> list[int]:
+    def chat_tokens(self, chat: Chat, options: Options) -> list[int]:
         """However many there are."""
-        text = chat_text(self.dialect, chat, options.over(self.defaults), add_generation_prompt=add_generation_prompt)
+        text = chat_text(self.dialect, chat, options.over(self.defaults))
         return self.tokenizer.encode_chat(text)
 
     def require_known(self, tokens: Sequence[int], field: str) -> None:
@@ -117,7 +117,8 @@ class Intake:
 
     def _opens_tool_turns(self, chat: Chat, options: Options) -> bool:
         """At the user's next message, templates drop the reasoning of all the turns since this one."""
-        return bool(options.tools and self.dialect.reasoning) and chat.messages[-1].role == "user"
+        last = next((one.role for one in reversed(chat.messages) if one.role not in ("system", "developer")), None)
+        return bool(chat.callable_tools(options) and self.dialect.reasoning) and last == "user"
 
     def _fitting(self, tokens: list[int], field: str, reply_room: int) -> list[int]:
         if not tokens:

@@ -15,7 +15,7 @@ from tensorfold.text.dialect import Dialect
 from tensorfold.text.grammar import Calling, Grammars, Vocabulary, reply_grammar
 from tensorfold.text.guide import Budget, ReplyGuide
 from tensorfold.text.markers import ChatText
-from tensorfold.text.reasoning import ReasoningSplitter, phase_after
+from tensorfold.text.reasoning import Markers, Phase, ReasoningSplitter, phase_after
 from tensorfold.text.token_rules import TokenRules
 from tensorfold.text.tools.parser import CallParser
 
@@ -48,23 +48,23 @@ class ReplyRules:
         return ReplyGuide(prompt_length, self.vocabulary, self.grammar, self.budget, token_rules)
 
 
-def chat_text(dialect: Dialect, chat: Chat, options: Options, *, add_generation_prompt: bool = True) -> ChatText:
+def chat_text(dialect: Dialect, chat: Chat, options: Options) -> ChatText:
     messages, tools = template_messages(chat, options), template_tools(options.tools or [])
-    variables = _variables(dialect, options)
-    return dialect.render(messages, tools, variables, add_generation_prompt=add_generation_prompt, prefill=chat.prefill)
+    return dialect.render(messages, tools, _variables(dialect, options), chat.ending(options))
 
 
 def chat_rules(dialect: Dialect, grammars: Grammars, chat: Chat, text: ChatText, options: Options) -> ReplyRules:
     parallel = options.parallel_tool_calls is not False
-    calling = calling_for(dialect.tool_format, options.tools or [], options.tool_choice, parallel=parallel)
+    calling = calling_for(dialect.tool_format, chat.callable_tools(options), options.tool_choice, parallel=parallel)
     reasoning = budget = None
-    if dialect.reasoning and not chat.prefill and (phase := phase_after(text, dialect.reasoning)) != "answering":
+    is_open = chat.ending(options) == "open"
+    if dialect.reasoning and (phase := _phase(text, dialect.reasoning, is_open=is_open)) != "answering":
         reasoning = ReasoningSplitter(dialect.reasoning, phase)
         if (budget_tokens := _budget_tokens(dialect, options)) is not None:
             budget = Budget(budget_tokens, reasoning, grammars.vocabulary)
     grammar = _grammar(grammars, options, calling, reasoning)
-    if chat.prefill and grammar is not None:
-        problem = "A last message from the assistant can't be continued under a schema, strict tools or tool_choice"
+    if is_open and grammar is not None:
+        problem = "The last message can't be continued under a schema, strict tools or tool_choice"
         raise RequestError(f"messages: {problem}.", "messages")
     return ReplyRules(grammars.vocabulary, grammar, calling, reasoning, budget)
 
@@ -73,6 +73,12 @@ def completion_rules(grammars: Grammars, options: Options) -> ReplyRules:
     if options.tools:
         raise RequestError("tools: They go with messages, and not with a prompt.", "tools")
     return ReplyRules(grammars.vocabulary, _grammar(grammars, options, None, None))
+
+
+def _phase(prompt: ChatText, markers: Markers, *, is_open: bool) -> Phase:
+    if not is_open:
+        return phase_after(prompt, markers)
+    return "thinking" if prompt.last_marker_is(markers.opener) else "answering"
 
 
 def _variables(dialect: Dialect, options: Options) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from tensorfold.errors import RequestError
-from tensorfold.text import history
+from tensorfold.text.fitting import THINKING_ON, Fitter
 from tensorfold.text.history import Message
 from tensorfold.text.markers import ChatText
-from tensorfold.text.omissions import Omissions, omissions, sample_history
+from tensorfold.text.omissions import omissions, sample_history
 from tensorfold.text.reasoning import KNOWN_MARKERS, phase_after
 from tensorfold.text.tokenizer import Tokenizer, require_unicode
 from tensorfold.text.tools.format import Tool, ToolFormat
@@ -19,6 +20,8 @@ from tensorfold.text.tools.tag_formats import Glm, QwenXml
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
+# A prompt ends where a reply starts, or after its last message, or inside that message.
+Ending = Literal["reply", "closed", "open"]
 
 
 class Dialect:
@@ -26,16 +29,12 @@ class Dialect:
         self._template, template = tokenizer.template, tokenizer.template.source
         drops_tools = omissions(self._template, sample_history("user"), {}, with_tools=True).tools
         own_format = _tool_format(template) if re.search(r"\btools\b", template) and not drops_tools else None
-        self._knows_tools, self.tool_format = own_format is not None, own_format or Hermes()
+        self.tool_format = own_format or Hermes()
         self.reasoning = next((pair for pair in KNOWN_MARKERS if any(marker in template for marker in pair)), None)
         self.takes_effort = "reasoning_effort" in template
         self._efforts = [effort for effort in EFFORTS[1:] if re.search(f"['\"]{effort}['\"]", template)]
-        self._takes_system = self._shows("system", "user")
-        self._takes_later_system = self._shows("system", "user", "assistant", "system", "user")
-        self._takes_users_in_a_row = self._shows("user", "user")
-        self._takes_user_after_tool = self._shows("user", "call", "tool", "user")
-        self._takes_turn_before_call = self._shows("user", "assistant", "call", "tool", "assistant", "user")
-        self._opens_reasoning = any(map(self._opens_reasoning_with, ({}, {"enable_thinking": True, "thinking": True})))
+        self._fitter = Fitter(self._template, own_format, self.reasoning)
+        self._opens_reasoning = any(map(self._opens_reasoning_with, ({}, THINKING_ON)))
         tokenizer.keep_in_text({*self.tool_format.special_tokens, *(self.reasoning or ())})
 
     def nearest_effort(self, effort: Effort) -> Effort:
@@ -48,31 +47,41 @@ class Dialect:
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
-        *,
-        add_generation_prompt: bool = True,
-        prefill: str = "",
+        ending: Ending = "reply",
     ) -> ChatText:
-        """`prefill` is the start of the assistant's answer."""
+        """A message may have `tools` of its own, which are offered from there on."""
         try:
-            sent = json.dumps([messages, tools, variables, prefill], ensure_ascii=False, default=repr)
+            sent = json.dumps([messages, tools, variables], ensure_ascii=False, default=repr)
         except RecursionError:
             raise RequestError("messages: They nest too deep.", "messages") from None
         require_unicode(sent, "messages")
-        offered = {tool["function"]["name"]: Tool(tool["function"]["name"], {}) for tool in tools}
+        added = (tool for message in messages for tool in message.get("tools", []))
+        offered = {tool["function"]["name"]: Tool(tool["function"]["name"], {}) for tool in (*tools, *added)}
         messages = [self._with_own_markers(message, offered) for message in messages]
-        if not self._knows_tools:
-            messages = history.with_calls_as_text(messages, self._template.trust_in_content)
-            messages, tools = history.with_tools_described(messages, tools, self._template.trust_in_content), []
-        elif isinstance(self.tool_format, MistralList | MistralNamed):
-            messages = [history.with_short_ids(message) for message in messages]
-        elif self.tool_format.separator is None:
-            messages = history.with_calls_one_by_one(messages)
-        messages = self._with_all_shown(self._in_order(messages), variables, with_tools=bool(tools))
-        text = self._template.render(messages, variables, tools=tools, add_generation_prompt=add_generation_prompt)
-        if prefill and self.reasoning and phase_after(text, self.reasoning) == "thinking":
-            text += ChatText(self.reasoning.closer, marker_starts=(0,))
-        last_turn = self._with_own_markers({"role": "assistant", "content": prefill}, offered)
-        return text + self._template.resolve(last_turn["content"])
+        if ending == "open" and messages:
+            return self._left_open(messages, tools, variables)
+        return self._fitter.render(messages, tools, variables, starts_reply=ending == "reply")
+
+    def _left_open(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> ChatText:
+        """The prompt is cut where the last message's content ends."""
+        *earlier, last = messages
+        if last.get("tool_calls"):
+            raise RequestError("messages: The last one has calls, and so can't be continued.", "messages")
+        content = self._template.resolve(last["content"])
+        if self.reasoning and earlier and content.last_marker_is(self.reasoning.opener):
+            # Templates take reasoning that isn't closed for an answer.
+            prompt = self._fitter.render(earlier, tools, {**variables, **THINKING_ON}, starts_reply=True)
+            if prompt.ends_with(self.reasoning.opener):
+                prompt = prompt.before(prompt.marker_starts[-1])
+            return prompt + content
+        end = f"^{secrets.randbits(128)}@"
+        ended = last | {"content": last["content"] + end}
+        prompt = self._fitter.render([*earlier, ended], tools, variables, starts_reply=False)
+        if end not in prompt.text:
+            raise RequestError("messages: The chat template leaves out the last one, which is to go on.", "messages")
+        return prompt.before(prompt.text.index(end))
 
     def _with_own_markers(self, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Some clients send an assistant's reasoning and calls back in its content, as the model wrote them."""
@@ -97,57 +106,12 @@ class Dialect:
         end = call_length(form, text, tools)
         return self._template.trust_in_content(text[:end], form.special_tokens) + text[end:]
 
-    def _with_all_shown(
-        self, messages: list[Message], variables: Mapping[str, Any], *, with_tools: bool
-    ) -> list[Message]:
-        """Moves whatever the template would leave out of this history to a place that it shows."""
-        omitted = omissions(self._template, messages, variables, with_tools=with_tools)
-        for mend in (self._with_calls_shown, self._with_words_beside_calls_shown, self._with_system_shown):
-            if omitted and (mended := mend(messages, omitted)) != messages:
-                messages = self._in_order(mended)
-                omitted = omissions(self._template, messages, variables, with_tools=with_tools)
-        if omitted:
-            what = f"a message with the role {messages[min(omitted.contents)]['role']}" if omitted.contents else "tools"
-            raise RequestError(f"messages: The chat template would leave out {what}.", "messages")
-        return messages
-
-    def _with_calls_shown(self, messages: list[Message], omitted: Omissions) -> list[Message]:
-        if omitted.calls or any(messages[index]["role"] == "tool" for index in omitted.contents):
-            return history.with_calls_as_text(messages, self._template.trust_in_content)
-        return messages
-
-    def _with_words_beside_calls_shown(self, messages: list[Message], omitted: Omissions) -> list[Message]:
-        return history.with_words_apart_from_calls(messages, omitted.contents, as_turn=self._takes_turn_before_call)
-
-    def _with_system_shown(self, messages: list[Message], omitted: Omissions) -> list[Message]:
-        """A template that shows it only sometimes, as Mistral Nemo's does, has it in the user's last turn."""
-        return history.with_system_as_user(messages, omitted.contents, in_last_turn=self._takes_system)
-
-    def _in_order(self, messages: Sequence[Message]) -> list[Message]:
-        """Agents send several system messages, and the user's after another or a result. Some templates refuse."""
-        ordered: list[Message] = []
-        for message in messages:
-            last_role = ordered[-1]["role"] if ordered else None
-            if message["role"] == "system" and last_role not in (None, "system") and not self._takes_later_system:
-                message = {**message, "role": "user"}
-            may_repeat = {"system": self._takes_later_system, "user": self._takes_users_in_a_row}
-            joins_result = (last_role, message["role"]) == ("tool", "user") and not self._takes_user_after_tool
-            if joins_result or (message["role"] == last_role and not may_repeat.get(message["role"], True)):
-                ordered[-1] = {**ordered[-1], "content": history.joined(ordered[-1]["content"], message["content"])}
-            else:
-                ordered.append(message)
-        return ordered
-
     def _opens_reasoning_with(self, variables: Mapping[str, Any]) -> bool:
         try:
             prompt = self._template.render(sample_history("user"), variables)
         except RequestError:
             return False
         return self.reasoning is not None and phase_after(prompt, self.reasoning) == "thinking"
-
-    def _shows(self, *roles: str) -> bool:
-        omitted = omissions(self._template, sample_history(*roles), {})
-        return not (omitted.refused or omitted.contents)
 
 
 def _mentions_markers(before_closer: str, opener: str) -> bool:

@@ -1,66 +1,82 @@
-"""Other shapes for a history, for templates that would refuse it or leave part of it out."""
+"""Other shapes for a history, for templates that would refuse it or leave part of it out. Each takes linear time."""
 
 import hashlib
-import json
+import itertools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 Message = dict[str, Any]
-Trust = Callable[[str], str]  # makes the markers in a text count
 
-_TOOL_INSTRUCTIONS = """You can use these tools:
-{tools}
-
-To use one, write:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Its result will come back between <tool_response> tags."""
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking", "thought", "reasoning_text"  # that templates read
+OPENING_TURN: Message = {"role": "user", "content": "Go ahead."}
+EMPTY_TURN = "..."
+NO_RESULT = "[This call has no result.]"
 
 
 def joined(*texts: str) -> str:
     return "\n\n".join(texts)
 
 
-def with_tools_described(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], trust: Trust
-) -> list[Message]:
-    """In the system message, for a template that has no place for them."""
-    if not tools:
-        return list(messages)
-    instructions = trust(_TOOL_INSTRUCTIONS).format(tools="\n".join(_json(tool["function"]) for tool in tools))
-    earlier = [message["content"] for message in messages[:1] if message["role"] == "system"]
-    return [{"role": "system", "content": joined(*earlier, instructions)}, *messages[len(earlier) :]]
+def first_turn(messages: Sequence[Message]) -> int:
+    """The number of system messages at the start."""
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
-def with_calls_as_text(messages: Sequence[Message], trust: Trust) -> list[Message]:
-    """Calls take Hermes's form, and their results are the user's."""
-    call_form, result_form = trust("<tool_call>\n{}\n</tool_call>"), trust("<tool_response>\n{}\n</tool_response>")
-    plain: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            earlier = [plain.pop()["content"]] if before.get("role") == "tool" else []
-            plain.append({"role": "user", "content": "\n".join([*earlier, result_form.format(message["content"])])})
+def with_neighbours_joined(messages: Sequence[Message], joins: Callable[[Message, Message], bool]) -> list[Message]:
+    """`joins` is asked of a message and the one before it, which has the role of any that it has joined."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if runs and joins(runs[-1][-1] | {"role": runs[-1][0]["role"]}, message):
+            runs[-1].append(message)
         else:
-            calls = [call_form.format(_json(call["function"])) for call in message.get("tool_calls", [])]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            plain.append({**rest, "content": "\n".join(filter(None, [message["content"], *calls]))})
-    return plain
+            runs.append([message])
+    return [run[0] if len(run) == 1 else _as_one(run) for run in runs]
+
+
+def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Agents send them as they finish, and most templates show no ids."""
+    ordered: list[Message] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(one.get("tool_call_id") in places for one in group):
+            group = [
+                one for _, _, one in sorted((places[one["tool_call_id"]], at, one) for at, one in enumerate(group))
+            ]
+        ordered += group
+    return ordered
+
+
+def with_results_after_calls(
+    messages: Sequence[Message], *, stray: Callable[[Sequence[Message]], Message] | None, answer_all: bool
+) -> list[Message]:
+    """Clients cut a history anywhere, and users interrupt calls. `stray` remakes results that follow no call."""
+    paired: list[Message] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result:
+            for message in run:
+                if answer_all and paired:
+                    ids = (call["id"] for call in paired[-1].get("tool_calls", []))
+                    paired += [{"role": "tool", "content": NO_RESULT, "tool_call_id": one} for one in ids]
+                paired.append(message)
+        elif stray and not (paired and "tool_calls" in paired[-1]):
+            paired.append(stray(list(run)))
+        else:
+            paired += run
+    return paired
 
 
 def with_calls_one_by_one(messages: Sequence[Message]) -> list[Message]:
     """Each of a turn's calls goes just before its result, for a history that another model wrote."""
-    apart: list[Message] = []
-    later_calls: list[Any] = []
+    turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
-        if message["role"] != "tool":
-            calls = message.get("tool_calls", [])
-            message, later_calls = {**message, "tool_calls": calls[:1]} if calls else message, calls[1:]
-        elif later_calls and apart[-1]["role"] == "tool":
-            apart.append({"role": "assistant", "content": "", "tool_calls": [later_calls.pop(0)]})
-        apart.append(message)
-    return apart
+        if message["role"] == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return [message for turn, results in turns for message in _one_by_one(turn, results)]
 
 
 def with_short_ids(message: Message) -> Message:
@@ -93,22 +109,48 @@ def with_words_apart_from_calls(messages: Sequence[Message], moved: Collection[i
     return apart
 
 
-def with_system_as_user(messages: Sequence[Message], moved: Collection[int], *, in_last_turn: bool) -> list[Message]:
-    """Opening system messages go at the start of the user's first or last message. Later ones stay in their places."""
-    first_turn = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
+def with_system_as_user(messages: Sequence[Message], moved: Collection[int]) -> list[Message]:
+    """Opening system messages go at the start of the user's last message. Later ones stay in their places."""
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    opening = [index for index in range(first_turn) if index in moved and users]
+    opening = [index for index in range(first_turn(messages)) if index in moved and users]
     shown = {
         index: {**message, "role": "user"} if index in moved and message["role"] == "system" else message
         for index, message in enumerate(messages)
     }
     if opening:
-        user = users[-1 if in_last_turn else 0]
+        user = users[-1]
         shown[user] = {**shown[user], "content": joined(*(shown[index]["content"] for index in (*opening, user)))}
         for index in opening:
             del shown[index]
     return list(shown.values())
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def as_one_message(messages: Sequence[Message]) -> list[Message]:
+    """The whole conversation, as the user's. Its calls must be text already."""
+    return [{"role": "user", "content": joined(*(f"{one['role'].title()}: {one['content']}" for one in messages))}]
+
+
+def _as_one(run: Sequence[Message]) -> Message:
+    message = run[0] | {"content": joined(*(one["content"] for one in run if one["content"]))}
+    for key in REASONING_KEYS:
+        if thoughts := [one[key] for one in run if key in one]:
+            message[key] = joined(*thoughts)
+    if calls := [call for one in run for call in one.get("tool_calls", [])]:
+        message["tool_calls"] = calls
+    return message
+
+
+def _one_by_one(turn: Message, results: list[Message]) -> Iterator[Message]:
+    calls = turn.get("tool_calls", [])
+    if len(calls) < 2:
+        yield from (turn, *results)
+        return
+    by_id = {result.get("tool_call_id"): result for result in results}
+    ids = {call["id"] for call in calls}
+    ids_match = len(ids) == len(calls) and len(by_id) == len(results) and by_id.keys() <= ids
+    ordered = [by_id.get(call["id"]) for call in calls] if ids_match else results
+    for index, (call, result) in enumerate(itertools.zip_longest(calls, ordered)):
+        if call is not None:
+            yield (turn if index == 0 else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+        if result is not None:
+            yield result

@@ -32,6 +32,12 @@ class ChatText:
         later_starts = (len(self.text) + start for start in later.marker_starts)
         return type(self)(self.text + later.text, (*self.marker_starts, *later_starts))
 
+    def before(self, end: int) -> Self:
+        return type(self)(self.text[:end], self.marker_starts[: bisect.bisect_left(self.marker_starts, end)])
+
+    def last_marker_is(self, marker: str) -> bool:
+        return bool(self.marker_starts) and self.text.startswith(marker, self.marker_starts[-1])
+
     def ends_with(self, marker: str) -> bool:
         """But for whitespace."""
         text = self.text.rstrip()

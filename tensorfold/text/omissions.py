@@ -24,7 +24,8 @@ class Omissions:
     contents: frozenset[int] = frozenset()  # by their messages' numbers
     calls: bool = False
     tools: bool = False
-    refused: bool = False  # and so nothing is known
+    refused: bool = False  # and so nothing else is known
+    reorders: bool = False  # what it shows, which is no omission
 
     def __bool__(self) -> bool:
         return bool(self.contents) or self.calls or self.tools
@@ -45,18 +46,25 @@ def omissions(
             ]
             calls |= {call["function"]["name"] for call in labelled["tool_calls"]}
     try:
-        shown = set(_LABEL.findall(template.render(outline, variables, tools=[_TOOL] if with_tools else []).text))
+        text = template.render(outline, variables, tools=[_TOOL] if with_tools else []).text
     except RequestError:
         return Omissions(refused=True)
-    omitted = frozenset(index for index, label in contents.items() if label not in shown)
-    return Omissions(omitted, calls=not calls <= shown, tools=with_tools and _TOOL_LABEL not in shown)
+    shown = {found[0]: found.start() for found in _LABEL.finditer(text)}
+    places = [shown[label] for label in contents.values() if label in shown]
+    return Omissions(
+        contents=frozenset(index for index, label in contents.items() if label not in shown),
+        calls=not calls <= shown.keys(),
+        tools=with_tools and _TOOL_LABEL not in shown,
+        reorders=places != sorted(places),
+    )
 
 
 def sample_history(*roles: str) -> list[Message]:
-    """A `call` is an assistant's turn that only calls a tool."""
+    """A `call` is an assistant's turn that only calls a tool, and `silence` is one with nothing in it."""
     call = {"id": "a" * 9, "type": "function", "function": {"name": "a", "arguments": {}}}
     kinds: dict[str, Message] = {
         "call": {"role": "assistant", "content": "", "tool_calls": [call]},
+        "silence": {"role": "assistant", "content": ""},
         "tool": {"role": "tool", "content": "Hello", "tool_call_id": call["id"]},
     }
     return [kinds.get(role, {"role": role, "content": "Hello"}) for role in roles]

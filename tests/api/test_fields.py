@@ -84,7 +84,7 @@ def test_neutral_values_and_fields_that_change_nothing_pass(thinker, route):
         (CHAT, {"stream_options": {"includeUsage": True}}, "stream_options.includeUsage"),
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
         (CHAT, {"messages": [HELLO | {"images": ["a"]}]}, "messages[0].images"),
-        (CHAT, {"messages": [HELLO, {"role": "assistant", "function_call": {}}]}, "messages[1].function_call"),
+        (CHAT, {"messages": [HELLO, {"role": "system", "content": "", "tools": [{}]}]}, "messages[1].tools"),
         (CHAT, {"messages": [HELLO, {"role": "assistant", "toolCalls": [{}]}]}, "messages[1].toolCalls"),
         (CHAT, {"tools": [{"function": {"name": "a", "paramters": {}}}]}, "tools[0].function.paramters"),
         (CHAT, {"tools": [{"function": {"name": "a", "input_schema": {}}}]}, "tools[0].function.input_schema"),

@@ -59,4 +59,5 @@ def test_no_field_at_any_depth_is_taken_for_a_typo(theirs, ours):
 
     walk(theirs, rules_of(ours))
     assert len(seen) > 1
-    assert mistaken <= {("ResponseCodeInterpreterToolCallParam", "outputs")}  # an item that is refused anyway
+    # These have become text before their fields are checked.
+    assert mistaken <= {("ResponseCodeInterpreterToolCallParam", "outputs"), ("BetaMCPToolListingBlockParam", "tools")}

@@ -50,7 +50,7 @@ def test_mistral_gets_matching_ids_of_nine_characters(tiny_model):
 def test_system_messages_are_moved_only_for_a_template_that_needs_it(tiny_model):
     def roles(template):
         messages = [{"role": role, "content": "."} for role in ("system", "system", "user", "assistant", "system")]
-        text = Dialect(Tokenizer(tiny_model, template)).render(messages, [], {}, add_generation_prompt=False).text
+        text = Dialect(Tokenizer(tiny_model, template)).render(messages, [], {}, "closed").text
         return [turn.split()[0] for turn in text.split("<|start|>")[1:]]
 
     assert roles(None) == ["system", "system", "user", "assistant", "system"]

@@ -140,7 +140,9 @@ def test_an_assistants_turn_keeps_its_own_reasoning_and_calls(folder_of, templat
 def test_an_answer_that_is_continued_keeps_its_own_reasoning(folder_of):
     dialect = Dialect(tokenizer := Tokenizer(folder_of("bytes"), SEARCHING))
     plain = dialect.render([QUESTION], [], {})
-    continued = dialect.render([QUESTION], [], {}, prefill="<think></think>So <|end|>")
+    continued = dialect.render(
+        [QUESTION, {"role": "assistant", "content": "<think></think>So <|end|>"}], [], {}, "open"
+    )
     assert continued.text == plain.text + "<think></think>So <|end|>"
     assert markers_in(tokenizer, continued) == [*markers_in(tokenizer, plain), "<think>", "</think>"]
 

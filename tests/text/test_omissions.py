@@ -51,10 +51,16 @@ def test_everything_is_shown_once_and_earlier_turns_stay_as_they_were(tiny_model
         earlier = text
 
 
-def test_what_has_no_place_is_refused(tiny_model):
+def test_a_template_that_shows_one_message_gets_the_whole_history_in_it(tiny_model):
     dialect = Dialect(Tokenizer(tiny_model, "{{ messages[0].content }}"))
-    with pytest.raises(RequestError, match="would leave out a message with the role assistant"):
-        dialect.render([HISTORY[1], HISTORY[4], HISTORY[6]], [], {})
+    text = dialect.render([HISTORY[1], HISTORY[4], HISTORY[6]], [], {}).text
+    assert text == "User: When?\n\nAssistant: At twelve.\n\nUser: Where?"
+
+
+def test_a_refusal_that_no_history_would_mend_is_passed_on(tiny_model):
+    dialect = Dialect(Tokenizer(tiny_model, "{{ raise_exception('No moods') if mood else messages }}"))
+    with pytest.raises(RequestError, match="No moods"):
+        dialect.render(HISTORY, [], {"mood": "calm"})
 
 
 def test_a_checkpoints_own_useless_template_refuses_only_chats(tiny_model, tmp_path):

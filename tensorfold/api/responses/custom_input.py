@@ -3,7 +3,7 @@
 import json
 import re
 
-from tensorfold.api.responses.tools import CUSTOM_PARAMETER
+from tensorfold.engine.tools import CUSTOM_PARAMETER
 from tensorfold.text.pieces import CallDelta
 
 _START = f'{{"{CUSTOM_PARAMETER}": "'

@@ -10,8 +10,9 @@ from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
 from tensorfold.api.replying import KEEP_ALIVE_COMMENT, tensorfold_object
 from tensorfold.api.responses.custom_input import CustomInput
-from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Offered
+from tensorfold.api.responses.tools import Offered
 from tensorfold.engine.generation import Generation
+from tensorfold.engine.tools import custom_input
 from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 # Some clients hand back only reasoning's `encrypted_content`. Ours is the text in base64, which they have seen anyway.
@@ -65,6 +66,8 @@ class ResponseReply(BlockReply):
         ]
 
     def block_extended(self, index: int, piece: Piece) -> list[Event]:
+        if self._is_search(piece):
+            return []
         stream, _, text = self._content(piece)
         if self._custom_input and isinstance(piece, CallDelta) and not (text := self._custom_input.push(piece)):
             return []
@@ -75,7 +78,7 @@ class ResponseReply(BlockReply):
         events = []
         if self._custom_input and (rest := self._custom_input.rest_of(text)):
             events.append(_event(f"{stream}.delta", **place, delta=rest))
-        if not isinstance(whole, CallDelta):
+        if not (isinstance(whole, CallDelta) or self._is_search(whole)):
             events.append(_event(f"{stream}.done", **place, **{key: text}, **_logprobs(whole)))
         if isinstance(whole, str | Thought):
             events.append(_event("content_part.done", **place, part=item["content"][0]))
@@ -107,6 +110,9 @@ class ResponseReply(BlockReply):
         item = {"id": self._item_id(index, piece), "status": "incomplete" if is_void else "completed"}
         kind, key, text = self._content(piece)
         if isinstance(piece, Call | CallDelta):
+            if self._is_search(piece):
+                search = {"execution": "client", "arguments": {} if is_void else json.loads(text or "{}")}
+                return {**item, "type": "tool_search_call", "call_id": piece.id, **search}
             tool = self._tools.get(piece.name)
             names = (
                 {"name": tool.name, "namespace": tool.namespace} if tool and tool.namespace else {"name": piece.name}
@@ -129,12 +135,15 @@ class ResponseReply(BlockReply):
             return "function_call_arguments", "arguments", piece.arguments
         if isinstance(piece, CallDelta):
             return "custom_tool_call_input", "input", ""  # half of a patch or a script must not be run
-        text = json.loads(piece.arguments or "{}").get(CUSTOM_PARAMETER)
-        return "custom_tool_call_input", "input", text if isinstance(text, str) else piece.arguments
+        return "custom_tool_call_input", "input", custom_input(piece.arguments)
 
     def _is_custom(self, piece: Piece) -> bool:
         tool = self._tools.get(piece.name) if isinstance(piece, Call | CallDelta) else None
         return tool is not None and tool.is_custom
+
+    def _is_search(self, piece: Piece) -> bool:
+        tool = self._tools.get(piece.name) if isinstance(piece, Call | CallDelta) else None
+        return tool is not None and tool.is_search
 
     def _item_id(self, index: int, piece: Piece) -> str:
         prefix = "fc" if isinstance(piece, Call | CallDelta) else "rs" if isinstance(piece, Thought) else "msg"

@@ -1,19 +1,25 @@
 """The Responses API's tools, as plain functions."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
-from tensorfold.engine.tools import MAX_TOOLS, Function, FunctionTool, ToolChoice, ToolName, allowed_tools, named_tool
+from tensorfold.engine.tools import (
+    MAX_TOOLS,
+    Function,
+    FunctionTool,
+    Grammar,
+    ToolChoice,
+    ToolName,
+    allowed_tools,
+    custom_parameters,
+    named_tool,
+)
 from tensorfold.errors import RequestError, Unsupported
 
-CUSTOM_PARAMETER = "input"  # a custom tool takes free text, which becomes its one argument
-
-
-class _InputFormat(msgspec.Struct):
-    syntax: str = ""
-    definition: str | None = None
+SEARCH_NAME = "tool_search"  # the function that stands for a client's search for more tools
 
 
 class Tool(msgspec.Struct):
@@ -22,12 +28,19 @@ class Tool(msgspec.Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: _InputFormat | None = None
+    format: Grammar | None = None
     tools: "list[Tool]" = []  # of a namespace
+    namespace: str | None = None  # in a reference to a tool
+    defer_loading: bool | None = None
+    execution: Literal["server", "client"] | None = None  # of a tool_search
+
+    @property
+    def is_served(self) -> bool:
+        return self.type in ("function", "custom", "namespace", "tool_search")
 
 
 class Reference(msgspec.Struct):
-    type: Literal["function", "custom", "allowed_tools"]
+    type: Literal["function", "custom", "tool_search", "allowed_tools"]
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
@@ -42,41 +55,52 @@ class Offered(NamedTuple):
     function: FunctionTool
     name: str
     namespace: str | None
-    is_custom: bool
+    is_custom: bool = False
+    is_search: bool = False
+    is_deferred: bool = False
 
 
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered_tools(tools: list[Tool], field: str = "tools", namespace: str | None = None) -> list[Offered]:
+def offered_tools(tools: Sequence[Tool], field: str = "tools", namespace: str | None = None) -> list[Offered]:
     offered = []
     for index, tool in enumerate(tools):
         place = f"{field}[{index}]"
-        if tool.type not in ("function", "custom", "namespace"):
+        if not tool.is_served:
             raise Unsupported(place, f"{tool.type} is one of OpenAI's own tools. Give function or custom tools.")
+        if tool.type == "tool_search":
+            if tool.execution == "client":
+                search = FunctionTool(Function(SEARCH_NAME, tool.description, tool.parameters))
+                offered.append(Offered(search, SEARCH_NAME, None, is_search=True))
+            continue
         if tool.name is None:
             raise RequestError(f"{place}.name: It is required.", f"{place}.name")
         name = full_name(namespace, tool.name)
         if tool.type == "namespace":
-            offered += offered_tools(tool.tools, f"{place}.tools", name)
+            members = offered_tools(tool.tools, f"{place}.tools", name)
+            if tool.description and members:  # once, with a tool that is sure to be shown
+                first = min(members, key=lambda member: member.is_deferred).function.function
+                first.description = f"{first.description or ''}\n\nAbout all {name} tools: {tool.description}".strip()
+            offered += members
         else:
-            parameters = _custom_parameters(tool) if tool.type == "custom" else tool.parameters
+            is_custom = tool.type == "custom"
+            parameters = custom_parameters(tool.format) if is_custom else tool.parameters
             function = FunctionTool(Function(name, tool.description, parameters, tool.strict))
-            offered.append(Offered(function, tool.name, namespace, tool.type == "custom"))
+            offered.append(Offered(function, tool.name, namespace, is_custom, is_deferred=bool(tool.defer_loading)))
     return offered
 
 
 def tool_choice(choice: Choice | None) -> ToolChoice | None:
     if not isinstance(choice, Reference):
         return choice
-    if choice.type != "allowed_tools":
-        return named_tool(full_name(choice.namespace, choice.name))
-    return allowed_tools(choice.mode, [full_name(tool.namespace, tool.name) for tool in choice.tools])
+    names = chosen_names(choice)
+    return allowed_tools(choice.mode, names) if choice.type == "allowed_tools" else named_tool(names[0])
 
 
-def _custom_parameters(tool: Tool) -> dict[str, Any]:
-    text = {"type": "string"}
-    if tool.format is not None and tool.format.definition:
-        text["description"] = f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
-    return {"type": "object", "properties": {CUSTOM_PARAMETER: text}, "required": [CUSTOM_PARAMETER]}
+def chosen_names(choice: Choice | None) -> list[str]:
+    if not isinstance(choice, Reference):
+        return []
+    references = choice.tools if choice.type == "allowed_tools" else [choice]
+    return [SEARCH_NAME if one.type == "tool_search" else full_name(one.namespace, one.name) for one in references]
