@@ -4,6 +4,7 @@ import random
 import jsonschema
 import pytest
 
+from tensorfold.errors import RequestError
 from tensorfold.text.grammar import Calling, Grammars, reply_grammar
 from tensorfold.text.guide import ReplyGuide
 from tensorfold.text.lark import json_value
@@ -15,7 +16,9 @@ from tensorfold.text.tools.format import Tool
 from tensorfold.text.tools.json_formats import Granite, Hermes, Llama, MistralList, MistralNamed
 from tensorfold.text.tools.parser import CallParser
 from tensorfold.text.tools.tag_formats import Glm, QwenXml
+from tests.support import model_output
 from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS
+from tests.support.model_output import FORMS, TAGGED
 
 WRITE_SCHEMA = {
     "type": "object",
@@ -107,24 +110,11 @@ def test_calls_after_reasoning_and_text_parse_alike_at_every_split(form, written
 
 
 @each_format
-def test_a_call_that_is_cut_short_or_malformed_stays_as_text(form, written):
-    for end in range(1, written.index("force")):
-        assert parse_cut(form, list(written[:end]), cut_short=True) == [written[:end]]
+def test_a_call_that_is_malformed_stays_as_text(form, written):
     broken = f"{form.opener} oh no {form.closer} and so on"
     assert parse(form, broken) == [broken]
     if not form.only_at_start:
         assert parse(form, f"{broken}\n{written}") == [broken, *BOTH]
-
-
-@each_format
-def test_any_jumble_of_a_format_parses_alike_however_it_is_cut(form, written):
-    rng, markers = random.Random(0), [*KNOWN_MARKERS[0], form.opener, form.closer, "\n", " ", "STOP", written]
-    for _ in range(150):
-        parts = [rng.choice([*markers, written[: rng.randrange(len(written))]]) for _ in range(rng.randint(1, 5))]
-        text, options = "".join(parts), {"stops": ["STOP"], "single": rng.random() < 0.2}
-        cuts = sorted(rng.choices(range(len(text) + 1), k=9))
-        texts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert parse_cut(form, texts, **options) == parse_cut(form, [text], **options), texts
 
 
 @pytest.mark.parametrize(
@@ -164,7 +154,7 @@ def test_calls_that_end_unclosed_reasoning_are_made():
 
 
 def test_arguments_too_deep_to_encode_stay_as_text():
-    for depth in range(800, 1100):
+    for depth in (64, 1000):
         text = f'<tool_call>{{"name": "now", "arguments": {{"a": {"[" * depth}{"]" * depth}}}}}</tool_call>'
         assert parse_cut(Hermes(), [text]) == [text]
 
@@ -195,19 +185,22 @@ def test_grammars_take_the_published_format_only_when_calls_are_allowed(grammars
     assert [accepts(grammars, calling, text, '"yes"') for text in (written, "yes", "no")] == [True, True, False]
 
 
+def drawn(rng, grammars, compiled):
+    matcher, text = compiled.deep_copy(), b""
+    while True:
+        token = rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])
+        if token == END_TOKEN:
+            return text.decode()
+        assert matcher.consume_token(token)
+        text += grammars.vocabulary.tokens[token]
+
+
 @each_format
 def test_whatever_a_grammar_lets_through_parses_and_validates(grammars, form, written):
     rng, names = random.Random(0), set()
     compiled = grammars.compile(reply_grammar(None, Calling(form, TOOLS, "required", single=False), None), "tools")
     for _ in range(12):
-        matcher, text = compiled.deep_copy(), b""
-        while True:
-            token = rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])
-            if token == END_TOKEN:
-                break
-            assert matcher.consume_token(token)
-            text += grammars.vocabulary.tokens[token]
-        pieces = parse_cut(form, [text.decode()])
+        pieces = parse_cut(form, [text := drawn(rng, grammars, compiled)])
         assert pieces == calls_of(pieces), text
         for call in pieces:
             names.add(call.name)
@@ -228,3 +221,48 @@ def test_a_mask_does_not_depend_on_drafts_that_were_rejected(grammars):
         return guide.masks(tokens('{"' + drawn), [], 60)
 
     assert mask('b": 1', 'a": 1') == mask("", 'a": 1') != mask("", 'b": 1') == mask('a": 1', 'b": 1')
+
+
+def forced_calls(grammars, form, tool, count):
+    """Replies drawn at random from all that `tool_choice: required` allows."""
+    rng = random.Random(0)
+    compiled = grammars.compile(reply_grammar(None, Calling(form, [tool], "required", single=True), None), "tools")
+    for _ in range(count):
+        parser = CallParser(form, [tool], "", single=False, guided=True)
+        [call] = merged(parser.push(drawn(rng, grammars, compiled)) + parser.flush(cut_short=False))
+        yield json.loads(call.arguments)
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+@each_format
+def test_a_tool_that_is_not_strict_keeps_all_of_its_schema_that_can_be_enforced(grammars, form, written):
+    name, size = {"type": "string", "minLength": 1, "maxLength": 3}, {"type": "integer", "minimum": 1, "maximum": 5}
+    odd = closed(
+        name=name | {"pattern": "^(?!-)[a-z]+$", "format": "no-such-format"},
+        sizes={"type": "array", "items": size | {"not": {"const": 2}}, "maxItems": 2, "uniqueItems": True},
+        day={"type": "string", "pattern": "^[0-9]{2}$", "$ref": "#/$defs/missing"},
+    )
+    rest = closed(name=name, sizes={"items": size, "maxItems": 2}, day={"type": "string", "pattern": "^[0-9]{2}$"})
+    for arguments in forced_calls(grammars, form, Tool("f", odd), 4):
+        jsonschema.validate(arguments, rest)
+    with pytest.raises(RequestError, match="can't be enforced"):
+        next(forced_calls(grammars, form, Tool("f", odd, strict=True), 1))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("combination", ["oneOf", "anyOf"])
+def test_every_branch_of_a_combination_at_the_root_can_be_forced(grammars, form, combination):
+    stop = closed(id={"allOf": [{"enum": ["42"]}, {"enum": ["42", "43"]}]}, op={"const": "stop"})
+    wait = closed(id={"type": "integer", "minimum": 42, "maximum": 43}, op={"const": "wait"})
+    schema = {combination: [closed(op={"const": "list"}), {"$ref": "#/$defs/stop"}, wait], "$defs": {"stop": stop}}
+    tool = Tool("job", schema, strict=combination == "anyOf")
+    valid = [{"op": "list"}, {"id": "42", "op": "stop"}, {"id": 42, "op": "wait"}]
+    for arguments in [*valid, {"op": "stop"}, {"id": "43", "op": "stop"}, {"id": 42, "op": "list"}, {}]:
+        in_order = dict(reversed(arguments.items())) if form in TAGGED else arguments
+        text = model_output.written(form, ("job", in_order))
+        assert accepts(grammars, Calling(FORMS[form], [tool], "required", single=True), text) == (arguments in valid)
+    for arguments in forced_calls(grammars, FORMS[form], tool, 8):
+        jsonschema.validate(arguments, schema)

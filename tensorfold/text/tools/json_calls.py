@@ -1,26 +1,42 @@
 """Reads calls that are JSON objects with a name and arguments, alone, in a row or in a list."""
 
+import re
+
 from tensorfold.text.tools.scanner import Malformed, Reader, Scanner, read_whole
 from tensorfold.text.tools.schema import Schema
 from tensorfold.text.tools.values import QUOTES, read_comma, read_members, read_string, read_value
 from tensorfold.text.tools.writer import CallWriter, JsonWriter
 
 JSON_STARTS = "{", "["
+FENCE = "```"
+_LANGUAGE = re.compile(r"\w*")
 _NAME_KEYS = "name", "function"
 _ARGUMENT_KEYS = "arguments", "parameters", "args", "input"
 _IDLE_KEYS = "type", "id", "call_id", "index"  # any other may be an argument that has strayed from its object
 
 
+def accept_fence(scanner: Scanner) -> Reader[bool]:
+    """The line that opens a code fence."""
+    if fence := (yield from scanner.accept(FENCE)):
+        yield from scanner.take_run(_LANGUAGE)
+        yield from scanner.take_space()
+    return bool(fence)
+
+
 def read_json_calls(scanner: Scanner, calls: CallWriter, tags: tuple[str, ...] = (), *, marked: bool) -> Reader[None]:
     """`tags` are the opener and the closer, if it has both. Unless an opener `marked` it, the JSON may be an answer."""
+    fenced = marked and (yield from accept_fence(scanner))
     in_list = bool((yield from scanner.accept("[")))
     while True:
         yield from scanner.expect("{")
+        yield from scanner.accept("{")  # as Qwen2.5's template once showed it
         yield from _Envelope(scanner, calls, tags[1:], marked=marked).read()
         if not in_list:
             yield from scanner.accept("}")  # one too many
         separator = yield from scanner.accept(",", ";")
         ends_list = in_list and bool((yield from scanner.accept("]")))
+        if fenced:
+            yield from scanner.accept(FENCE)
         closed = yield from scanner.accept(*tags[1:])
         has_more = not (closed or ends_list) and bool((yield from scanner.sees("{")))
         is_whole = closed or ends_list or has_more or (yield from scanner.sees(*tags[:1]))

@@ -21,17 +21,21 @@ def is_bare(schema: Schema) -> bool:
 
 def parameters_rule(tool: Tool, opener: str, closer: str, rules: Rules) -> str:
     """`opener` has {} for the name. Parameters come in the order of any one of the schema's branches."""
+    root = Schema(tool.parameters)
 
     def branch_rule(branch: Keywords) -> str:
         schema = Schema(branch, tool.parameters)
         required = [name for name in as_array(branch.get("required")) if isinstance(name, str)]
+        names = list(dict.fromkeys([*as_object(branch.get("properties")), *required]))
+        if len(root.branches) > 1:  # what tells them apart comes first, and so settles the types of the rest
+            names.sort(key=lambda name: not all(map(listed_values, root.member(name).branches)))
         return " ".join(
-            f"({literal(opener.format(name))} {_value_rule(tool, schema.property(name), closer, rules)})"
+            f"({literal(opener.format(name))} {_value_rule(tool, schema.member(name), closer, rules)})"
             + ("" if name in required else "?")
-            for name in dict.fromkeys([*as_object(branch.get("properties")), *required])
+            for name in names
         )
 
-    options = dict.fromkeys(map(branch_rule, Schema(tool.parameters).branches))
+    options = dict.fromkeys(map(branch_rule, root.branches))
     written = list(filter(None, options))
     return either(written) + ("?" if "" in options else "") if written else ""
 

@@ -6,13 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from tensorfold.text.pieces import Call, CallDelta, Piece
 from tensorfold.text.tools.format import Tool, ToolFormat
-from tensorfold.text.tools.json_calls import JSON_STARTS, read_json_calls
+from tensorfold.text.tools.json_calls import FENCE, JSON_STARTS, accept_fence, read_json_calls
 from tensorfold.text.tools.scanner import Malformed, Reader, Scanner, read_whole
 from tensorfold.text.tools.schema import Schema
 from tensorfold.text.tools.writer import CallWriter
-
-_FENCE = "```"
-_LANGUAGE = re.compile(r"\w*")
 
 
 class CallParser:
@@ -85,9 +82,7 @@ class CallParser:
         scanner, calls = self._scanner, self._calls
         calls.held = []
         try:
-            if fence := (yield from scanner.accept(_FENCE)):
-                yield from scanner.take_run(_LANGUAGE)
-                yield from scanner.take_space()
+            fence = yield from accept_fence(scanner)
             if (yield from scanner.sees(*self._openers)):
                 if not fence:
                     raise Malformed
@@ -96,7 +91,7 @@ class CallParser:
                 yield from read_json_calls(scanner, calls, marked=False)
                 yield from scanner.accept(self._form.closer)
             if fence:
-                yield from scanner.expect(_FENCE)
+                yield from scanner.expect(FENCE)
             yield from scanner.take_space()
             if not calls.held or not (yield from scanner.is_finished()):
                 raise Malformed

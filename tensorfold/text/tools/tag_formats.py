@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tensorfold.text.lark import Rules, literal
 from tensorfold.text.tools.format import Tool, ToolFormat
-from tensorfold.text.tools.json_calls import JSON_STARTS, read_json_calls
+from tensorfold.text.tools.json_calls import FENCE, JSON_STARTS, read_json_calls
 from tensorfold.text.tools.parameters import is_bare, parameters_rule
 from tensorfold.text.tools.scanner import Malformed, Reader, Scanner
 from tensorfold.text.tools.schema import Schema
@@ -15,6 +15,7 @@ from tensorfold.text.tools.writer import CallWriter, JsonWriter
 
 _NAME = re.compile(r"[^\s<>]*")
 _KEY = re.compile(r"[^<>\n]*")
+_AROUND_A_NAME = " \t\"'"
 _UNTAGGED = re.compile(r"[^<]*")
 
 
@@ -28,7 +29,7 @@ class _Tagged(ToolFormat):
     def read(self, scanner: Scanner, calls: CallWriter) -> Reader[None]:
         marked = bool((yield from scanner.accept(self.opener)))
         yield from scanner.take_space()
-        if (yield from scanner.sees(*JSON_STARTS)):
+        if (yield from scanner.sees(*JSON_STARTS, FENCE)):
             yield from read_json_calls(scanner, calls, (self.opener, self.closer), marked=True)
         else:
             yield from self._read_tags(scanner, calls, marked=marked)
@@ -49,7 +50,7 @@ class _Tagged(ToolFormat):
         members, ran_to_end = Members(schema, out), False
         while (yield from scanner.accept(self._KEY_OPENER)):
             key, start = yield from self._read_key(scanner)
-            with members.member(key.strip()) as value_schema:
+            with members.member(key.strip(_AROUND_A_NAME)) as value_schema:
                 value = UnquotedValue(value_schema, out, may_be_quoted=not is_bare(value_schema))
                 value.push(start or "")
                 ran_to_end = yield from self._read_value(scanner, value.push, is_opened=start is None)
@@ -96,7 +97,7 @@ class QwenXml(_Tagged):
 
     def _read_tags(self, scanner: Scanner, calls: CallWriter, *, marked: bool) -> Reader[None]:
         yield from scanner.expect("<function=")
-        out, schema = calls.begin((yield from scanner.take_run(_NAME)))
+        out, schema = calls.begin((yield from scanner.take_run(_NAME)).strip(_AROUND_A_NAME))
         if not (marked or calls.is_offered):
             raise Malformed
         yield from scanner.expect(">")

@@ -30,18 +30,19 @@ def read_value(scanner: Scanner, schema: Schema, out: JsonWriter) -> Reader[None
         out.open(scanner.take(1))
         yield from read_members(scanner, schema, out)
         out.close()
-    elif first == "[":
-        out.open(scanner.take(1))
-        while not (yield from scanner.accept("]")):
+    elif first == "[" or (first == "(" and "array" in schema.types and not schema.allows("string")):
+        closer = "]" if scanner.take(1) == "[" else ")"
+        out.open("[")
+        while not (yield from scanner.accept(closer)):
             out.member()
             yield from read_value(scanner, schema.items, out)
-            yield from read_comma(scanner, "]")
+            yield from read_comma(scanner, closer)
         out.close()
     elif first not in QUOTES:
         word = yield from scanner.take_run(_WORD)
         value = _scalar(word)
         is_string = value is not None and not schema.allows(type_of(value)) and schema.allows("string")
-        out.value(encoded(word if is_string else value))
+        out.value(encoded(word) if is_string else encoded(value) if word in _WORDS else word)  # with all its digits
     elif schema.allows("string"):
         out.open('"')
         yield from _read_characters(scanner, out.characters)
@@ -82,7 +83,7 @@ class Members:
     def member(self, key: str) -> Iterator[Schema]:
         self._out.member(key)
         start = len(self._out.parts)
-        yield self._schema.property(key)
+        yield self._schema.member(key)
         if len(self._schema.branches) > 1:
             written = "".join(self._out.parts[start:]).removeprefix(", ").removeprefix(f"{encoded(key)}: ")
             self._schema = self._schema.given(key, written)
@@ -153,7 +154,7 @@ def _from_text(text: str, schema: Schema, depth: int, *, quoted: bool) -> str:
     if word[:1] == "'" or (word[:1] == '"' and not quoted):
         return encoded(text)
     try:
-        read_whole(_read_alone(Scanner(text), schema if word[:1] in '{["' else Schema(), out))
+        read_whole(_read_alone(Scanner(text), schema if word[:1] in '{[("' else Schema(), out))
     except Malformed:
         return encoded(text)
     kind = type_of(json.loads(written := "".join(out.parts)))
@@ -196,20 +197,18 @@ def _read_escape(scanner: Scanner, quote: str) -> Reader[str]:
     letter = (yield from scanner.peek(2))[1:]
     if letter in _ESCAPES:
         return _ESCAPES[scanner.take(2)[1]]
-    if letter == "x" and quote == "'":
-        return chr((yield from _read_code(scanner, "\\x", 2)))
-    if letter != "u":
+    prefix, digits = ("\\x", 2) if letter == "x" and quote == "'" else ("\\u", 4)
+    if (code := (yield from _read_code(scanner, prefix, digits))) is None:
         return scanner.take(1)
-    code = yield from _read_code(scanner, "\\u", 4)
-    codes = [code, (yield from _read_code(scanner, "\\u", 4))] if 0xD800 <= code < 0xDC00 else [code]
+    codes = [code, (yield from _read_code(scanner, "\\u", 4)) or 0] if 0xD800 <= code < 0xDC00 else [code]
     try:
         return b"".join(one.to_bytes(2) for one in codes).decode("utf-16-be")
     except UnicodeDecodeError:  # half of a surrogate pair could not be sent
         raise Malformed from None
 
 
-def _read_code(scanner: Scanner, prefix: str, digits: int) -> Reader[int]:
+def _read_code(scanner: Scanner, prefix: str, digits: int) -> Reader[int | None]:
     escape = yield from scanner.peek(len(prefix) + digits)
     if len(escape) < len(prefix) + digits or not escape.startswith(prefix) or not _HEX.fullmatch(escape, len(prefix)):
-        raise Malformed
+        return None
     return int(scanner.take(len(escape))[len(prefix) :], 16)
