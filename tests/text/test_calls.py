@@ -233,6 +233,15 @@ def forced_calls(grammars, form, tool, count):
         yield json.loads(call.arguments)
 
 
+@pytest.mark.parametrize("form", TAGGED)
+def test_under_a_grammar_a_value_may_quote_the_start_of_another(grammars, form):
+    arguments = {"text": "a\n<parameter=b></arg_key><arg_value>", "id": "", "lines": []}
+    text = model_output.written(form, ("write", arguments))
+    assert accepts(grammars, Calling(FORMS[form], TOOLS, "required", single=True), text)
+    parser = CallParser(FORMS[form], TOOLS, "", single=False, guided=True)
+    assert merged(parser.push(text) + parser.flush(cut_short=False)) == [Call("write", json.dumps(arguments), "1")]
+
+
 def closed(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 

@@ -207,11 +207,11 @@ def test_any_reply_is_read_alike_however_it_is_cut_and_loses_no_text(form, repli
         kept = text_of(pieces) + "".join(call.name + call.arguments for call in calls)
         ids = "".join(re.findall(r'\[CALL_ID\][^\s\[{]*|"id": "[^"]*", "function"', answer))  # we give our own
         assert not {*answer} & {*MARKS} - {*kept, *ids}, reply
-        outcomes.add((bool(calls), len(streamed) > len(calls)))
+        outcomes.add("void" if len(streamed) > len(calls) else "calls" if calls else "text")
 
         options |= {"stops": ["STOP"], "single": True}
         assert read(form, cut_at_random(rng, reply), **options) == read(form, [reply], **options), reply
-    assert outcomes >= {(False, False), (True, False), (False, True)}
+    assert outcomes == {"void", "calls", "text"}
 
 
 @each_form

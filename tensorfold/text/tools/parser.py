@@ -22,7 +22,7 @@ class CallParser:
         self, form: ToolFormat, tools: Sequence[Tool], id_prefix: str, *, single: bool, guided: bool = False
     ) -> None:
         self._form, self._tools, self._id_prefix, self._guided = form, tools, id_prefix, guided
-        self._single, self._scanner = single, Scanner()
+        self._single, self._scanner = single, Scanner(guided=guided)
         self._calls = CallWriter(self._scanner, _schemas(tools), id_prefix, single=single)
         self._openers = (form.opener, *(() if guided else form.other_openers))
         starts = re.escape("".join(opener[0] for opener in self._openers))

@@ -19,7 +19,8 @@ class Malformed(ValueError):
 
 
 class Scanner:
-    def __init__(self, whole: str | None = None) -> None:
+    def __init__(self, whole: str | None = None, *, guided: bool = False) -> None:
+        self.guided = guided  # a grammar holds the text, so no tag is missing
         self._text, self._position = whole or "", 0
         self._taken: list[str] = []
         self.ended, self.cut_short = whole is not None, False

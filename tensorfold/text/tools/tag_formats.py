@@ -63,7 +63,7 @@ class _Tagged(ToolFormat):
         while character := (yield from scanner.peek()):
             if character != "<":
                 text = scanner.take_arrived(_UNTAGGED)
-            elif (yield from self._sees_next_argument(scanner, at_line_start=at_line_start)):
+            elif not scanner.guided and (yield from self._sees_next_argument(scanner, at_line_start=at_line_start)):
                 break
             elif tag := (yield from scanner.sees(self._VALUE_CLOSER, self._KEY_OPENER, *self._ENDS)):
                 text = scanner.take(len(tag)) + (yield from scanner.take_space())
