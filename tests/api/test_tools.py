@@ -24,6 +24,7 @@ def streamed(server, **fields):
 def said(reply):
     [choice] = reply.choices
     calls = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+    calls = [call for call in calls if not call[2].endswith('"unfinished_call": true')]  # only a stream has those
     return getattr(choice.message, "reasoning_content", ""), choice.message.content or "", calls, choice.finish_reason
 
 

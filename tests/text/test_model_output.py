@@ -278,7 +278,7 @@ def in_a_value(form, key):
     ],
 )
 def test_parsing_takes_linear_work(form, start, repeated):
-    texts = [start, repeated * (400 // len(repeated) if len(repeated) < 6 else 3)]
+    texts = [start, repeated * 1000 if len(repeated) == 1 else repeated.ljust(1000)]  # so that a copy stands out
 
     def decode(tokens):
         return "".join(texts[token] for token in tokens)

@@ -39,7 +39,7 @@ def read_json_calls(scanner: Scanner, calls: CallWriter, tags: tuple[str, ...] =
             yield from scanner.accept(FENCE)
         closed = yield from scanner.accept(*tags[1:])
         has_more = not (closed or ends_list) and bool((yield from scanner.sees("{")))
-        is_whole = closed or ends_list or has_more or (yield from scanner.sees(*tags[:1]))
+        is_whole = bool(closed or ends_list or has_more or (yield from scanner.sees(*tags[:1])))
         # A stray quote can end the object early, so what follows must make sense too.
         if not is_whole and (tags or in_list) and not (in_list and separator):
             is_whole = (yield from scanner.is_finished()) and calls.is_offered
