@@ -11,6 +11,7 @@ from tensorfold.engine.fields import checked_request
 from tensorfold.engine.generation import Delta, Generation
 from tensorfold.engine.intake import Intake
 from tensorfold.engine.options import LogprobCount
+from tensorfold.engine.tools import custom_input
 from tensorfold.errors import RequestError
 from tensorfold.text.pieces import Call, CallDelta, calls_of, reasoning_of, text_of
 from tensorfold.text.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class ChatReply(OpenAiReply):
     def __init__(self, request: ChatRequest, generation: Generation, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(request, generation, tokenizer, model_name)
         self._calls_begun = [0] * len(generation.choices)
+        self._custom_tools = {tool.function.name for tool in request.tools or [] if tool.custom}
 
     def whole(self) -> dict[str, Any]:
         return super().whole() | self._prompt_ids()
@@ -62,17 +64,26 @@ class ChatReply(OpenAiReply):
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         text, reasoning = text_of(delta.pieces), reasoning_of(delta.pieces)
-        calls = self._call_deltas(delta) if self.streamed else list(map(call_in_message, calls_of(delta.pieces)))
+        calls = self._call_deltas(delta) if self.streamed else list(map(self._whole_call, calls_of(delta.pieces)))
         fields: dict[str, Any] = {"content": text or (None if calls or (reasoning and self.streamed) else "")}
         return (
             fields | ({"reasoning_content": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})
         )
 
+    def _whole_call(self, call: Call) -> dict[str, Any]:
+        if call.name not in self._custom_tools:
+            return call_in_message(call)
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
+
     def _call_deltas(self, delta: Delta) -> list[dict[str, Any]]:
         """At most one for each call, as clients expect of a chunk."""
         entries: dict[int, dict[str, Any]] = {}
         for piece in delta.pieces:
-            if isinstance(piece, CallDelta):
+            if isinstance(piece, Call) and piece.name in self._custom_tools:  # half its text would pass for all of it
+                index = self._calls_begun[delta.index]
+                entries[index] = {"index": index, **self._whole_call(piece)}
+                self._calls_begun[delta.index] += 1
+            elif isinstance(piece, CallDelta) and piece.name not in self._custom_tools:
                 self._calls_begun[delta.index] += piece.opens
                 index = self._calls_begun[delta.index] - 1
                 start = call_in_message(Call(piece.name, "", piece.id)) if piece.opens else {"function": {}}

@@ -1,6 +1,7 @@
 """Reads the files that come inside a request. Nothing is fetched."""
 
 import base64
+import codecs
 import hashlib
 import threading
 import urllib.parse
@@ -32,7 +33,7 @@ class FileReader:
             content = _decoded(data)
         except ValueError:
             return Reading(problem="Its data is neither base64 nor a data URL.")
-        if content.lstrip().startswith(b"%PDF-"):
+        if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"%PDF-"):
             return self._read_pdf(content, is_new=is_new)
         try:
             if b"\0" not in content:
@@ -60,8 +61,8 @@ class FileReader:
 
 
 def _decoded(data: str) -> bytes:
-    if data.startswith("data:"):
+    if data[:5].lower() == "data:":
         header, data = data.split(",", 1)
-        if not header.endswith(";base64"):
+        if not header.lower().endswith(";base64"):
             return urllib.parse.unquote_to_bytes(data)
     return base64.b64decode("".join(data.split()), validate=True)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from tensorfold.engine.records import record_text
 from tensorfold.engine.tools import CUSTOM_PARAMETER, FunctionTool, template_tools
 from tensorfold.errors import RequestError
 from tensorfold.text.dialect import Ending
+from tensorfold.text.json_text import JsonReader
 from tensorfold.text.pieces import Call
 
 IMAGE_TYPES = "image_url", "image", "input_image"
@@ -116,6 +117,7 @@ class Chat:
     messages: Messages
     origins: Sequence[str] = ()  # the field that each one's content came from, if they were translated
     tools: list[FunctionTool] | None = None  # that can be called by now, if the messages may have changed them
+    relays: Collection[int] | None = None  # the messages that may pass on a tool's image, or any that follows a result
 
     def callable_tools(self, options: Options) -> list[FunctionTool]:
         return (options.tools or []) if self.tools is None else self.tools
@@ -148,6 +150,7 @@ def template_messages(chat: Chat, options: Options | None = None) -> list[dict[s
     """Messages as chat templates expect them: plain text, arguments as objects, and `system` for `developer`."""
     options = options or Options()
     shown: list[dict[str, Any]] = []
+    reader = JsonReader("arguments")
     for message, texts in zip(chat.messages, _texts_of_each(chat, options), strict=True):
         role = _ROLES.get(message.role, message.role)
         if role == "system" and any(map(_BILLING_LINE.match, texts)):
@@ -158,7 +161,7 @@ def template_messages(chat: Chat, options: Options | None = None) -> list[dict[s
         optional = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,
-            "tool_calls": [_call(call) for call in calls],
+            "tool_calls": [_call(call, reader) for call in calls],
             "reasoning_content": _reasoning_of(message),
             "tools": template_tools(message.offered) if isinstance(message, Offer) else None,
         }
@@ -195,13 +198,14 @@ def _texts_of_each(chat: Chat, options: Options) -> list[list[str]]:
     roles, files = [_ROLES.get(one.role, one.role) for one in chat.messages], FileReader(options)
     # A last message from the assistant is no answer yet.
     answered = max((index for index, role in enumerate(roles[:-1]) if role == "assistant"), default=-1)
+    # Where a tool's result can hold only text, agents pass its image on in the next message.
+    relays = {index + 1 for index, role in enumerate(roles) if role == "tool"} if chat.relays is None else chat.relays
     found = []
     for index, message in reversed(list(enumerate(chat.messages))):
         field = chat.origins[index] if chat.origins else f"messages[{index}].content"
         if message.content is None and message.role not in ("assistant", "tool", "function"):
             raise RequestError(f"{field}: It is required.", field)
-        # Where a tool's result can hold only text, agents pass its image on in the next message.
-        is_new = index > answered and "tool" not in roles[max(0, index - 1) : index + 1]
+        is_new = index > answered and roles[index] != "tool" and index not in relays
         parts = enumerate(_parts_of(message))
         newest_first = [(at, one) for at, one in parts if not (one.is_reasoning and message.role == "assistant")][::-1]
         found.append([_text_of(part, f"{field}[{at}]", files, is_new=is_new) for at, part in newest_first][::-1])
@@ -247,13 +251,13 @@ def _words_in(part: ContentPart) -> str:
     return record_text({"type": part.type, **fields}) if fields.keys() - {"name"} else part.thought
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
+def _call(call: ToolCall, reader: JsonReader) -> dict[str, Any]:
     custom = call.custom or _CustomCall("")
     function = call.function or CalledFunction(custom.name, {CUSTOM_PARAMETER: custom.input})
     arguments = function.arguments or {}
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (ValueError, msgspec.DecodeError, RecursionError):  # one bad call must not end the conversation
+            arguments = reader.read_object(bytearray(arguments.encode(errors="surrogatepass")))
+        except RequestError:  # one bad call must not end the conversation
             arguments = {"input": arguments}
     return {"id": call.id or "", "type": "function", "function": {"name": function.name, "arguments": arguments}}

@@ -23,6 +23,8 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 # A prompt ends where a reply starts, or after its last message, or inside that message.
 Ending = Literal["reply", "closed", "open"]
 
+_FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
+
 
 class Dialect:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -116,7 +118,8 @@ class Dialect:
 
 def _mentions_markers(before_closer: str, opener: str) -> bool:
     """An answer may be about them."""
-    return opener in before_closer or before_closer.endswith((" ", "`", "'", '"'))
+    is_in_fence = len(_FENCE.findall(before_closer)) % 2 == 1
+    return is_in_fence or opener in before_closer or before_closer.endswith((" ", "`", "'", '"'))
 
 
 def _tool_format(template: str) -> ToolFormat | None:

@@ -3,6 +3,7 @@ import pytest
 from tests.support.agents import THINKING_TEMPLATE
 from tests.support.checkpoints import save_model
 from tests.support.exactness import ALWAYS_DRAFT
+from tests.support.intakes import prompters
 from tests.support.server import Server, with_startup_code
 
 
@@ -21,3 +22,8 @@ def thinker(tmp_path_factory):
     (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     with Server("--model", folder, "--tp", 2, "--thinking-budget", 24, "--max-tokens", 150) as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def prompter_of(tmp_path_factory):
+    return prompters(tmp_path_factory.mktemp("styles"))

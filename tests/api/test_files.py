@@ -102,10 +102,21 @@ def test_what_cant_be_read_is_refused_until_the_assistant_has_had_a_turn(thinker
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_the_message_that_follows_a_tools_result_may_carry_its_screenshot(thinker, route):
+def test_only_a_chats_message_after_a_result_may_carry_the_tools_screenshot(thinker, route):
     start, image = [user("Look"), *tool_turn(route, {"type": "text", "text": "See next"})], user(IMAGES[route])
-    outcome(thinker, route, *start, image, user("And?"))
+    assert post(thinker, route, *start, image, user("And?")).status_code == (200 if route == CHAT else 400)
     assert post(thinker, route, *start, user("And?"), image).status_code == 400
+
+
+def test_a_screenshot_may_stand_beside_its_result(thinker):
+    call, result = tool_turn(MESSAGES, {"type": "text", "text": "See next"})
+    outcome(thinker, MESSAGES, user("Look"), call, user([*result["content"], IMAGES[MESSAGES]]))
+
+
+def test_a_pdf_is_known_behind_a_byte_order_mark_and_a_header_in_capitals(thinker):
+    marked, capitals = file_part(CHAT, b"\xef\xbb\xbf" + REPORT), file_part(CHAT, REPORT)
+    capitals["file"]["file_data"] = capitals["file"]["file_data"].replace("data:", "DATA:").replace("base64", "BASE64")
+    assert prompt_of(thinker, user([marked, capitals])).count('<file name="a">\nOne\n\nTwo\n</file>') == 2
 
 
 def test_the_model_is_told_what_is_missing(thinker):

@@ -100,19 +100,23 @@ class History:
         self.opening_tools = self._offer.opening
 
         found = [("system", Message("system", system))] if system else []
+        relays: set[int] = set()
         last_asked = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
         for index, turn in enumerate(turns):
             is_cleared = turn.clear_at == "next_user_message" and index < last_asked
-            found += self._messages(turn, f"messages[{index}].content", is_cleared=is_cleared)
+            messages = list(self._messages(turn, f"messages[{index}].content", is_cleared=is_cleared))
+            if any(message.role == "tool" for _, message in messages):
+                relays.update(range(len(found), len(found) + len(messages)))
+            found += messages
         if not found:
             raise RequestError("messages: None has any content.", "messages")
         last = found[-1][1]
         last.prefix = last.role == "assistant" and not last.tool_calls and len(found) > 1
-        self.chat = Chat([one for _, one in found], [field for field, _ in found], self._offer.callable_tools())
+        self.chat = Chat([one for _, one in found], [field for field, _ in found], self._offer.callable_tools(), relays)
 
     def _messages(self, turn: Turn, field: str, *, is_cleared: bool) -> Iterator[tuple[str, Message]]:
         if turn.content is None:
-            if turn.output_config is None:
+            if turn.role != "system":
                 raise RequestError(f"{field}: It is required.", field)
             return
         blocks = [_Block("text", turn.content)] if isinstance(turn.content, str) else turn.content

@@ -36,10 +36,8 @@ class Text(msgspec.Struct):
     verbosity: Verbosity | None = None
 
 
-class _Entry(Tool):
-    """A tool, or a `reference` to one."""
-
-    type: str = ""
+class _Entry(msgspec.Struct):
+    definition: Tool | None = None
     reference: Tool | None = None
 
 
@@ -105,7 +103,8 @@ class History:
                 found += [one for index, item in run for one in self._messages(item, f"input[{index}]")]
         if all(isinstance(message, Offer) and message.role == "system" for _, message in found):
             raise RequestError("input: It has no message.", "input")
-        self.chat = Chat([one for _, one in found], [field for field, _ in found], self._offer.callable_tools())
+        origins = [field for field, _ in found]
+        self.chat = Chat([one for _, one in found], origins, self._offer.callable_tools(), relays=())
 
     def _messages(self, item: Item, field: str) -> Iterator[tuple[str, Message]]:
         tools = item.tools if isinstance(item.tools, list) else []
@@ -136,7 +135,7 @@ class History:
 
     def _updated(self, update: _ToolUpdate, field: str) -> list[Message]:
         entries = update.add if update.replace is None else update.replace
-        added = self._defined([entry for entry in entries if entry.reference is None], field)
+        added = self._defined([entry.definition for entry in entries if entry.definition], field)
         named = self._named([entry.reference for entry in entries if entry.reference])
         added += [self._offer.known[name] for name in named if name in self._offer.known]
         kept = {tool.function.name for tool in added}
