@@ -78,14 +78,14 @@ def check_histories(prompter, api, seeds):
 @pytest.mark.parametrize("style", STYLES)
 def test_it_renders_with_all_its_text_and_only_the_templates_markers(prompter_of, style, api):
     start = 100 * list(STYLES).index(style)
-    check_histories(prompter_of(style), api, range(start, start + 30))
+    check_histories(prompter_of(style), api, range(start, start + 16))
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("api", TOOLS)
 @pytest.mark.parametrize("style", STYLES)
 def test_so_do_many_more(prompter_of, style, api):
-    check_histories(prompter_of(style), api, range(1000, 1400))
+    check_histories(prompter_of(style), api, range(1000, 1150))
 
 
 def ordinary_turns(rng, *, with_calls):

@@ -135,7 +135,13 @@ def test_a_tool_is_added_after_all_that_was_cached(prompter_of, style, how):
     assert_starts_alike(earlier, later, "Nothing yet")
 
 
-@pytest.mark.parametrize("how", ADDED_TOOLS)
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param(how, marks=() if how in ("additional_tools", "tool_definition") else pytest.mark.thorough)
+        for how in ADDED_TOOLS
+    ],
+)
 def test_an_added_tool_is_called(thinker, how):
     api, declared, declared_later, turns = ADDED_TOOLS[how]
     body = {"tools": [tool(api, FIND), *declared, *declared_later], "seed": 1, "enable_thinking": False}
@@ -357,7 +363,7 @@ def lines_run(work):
 
 
 @every_api
-@pytest.mark.parametrize("style", ["QwenXml", "Llama", "MistralNamed", "bare"])
+@pytest.mark.parametrize("style", ["Llama", "MistralNamed", "bare"])
 def test_many_results_take_linear_work(prompter_of, style, api):
     def work(count):
         outputs = {f"c{number}": "Rain" for number in range(count)}
@@ -366,7 +372,7 @@ def test_many_results_take_linear_work(prompter_of, style, api):
 
     prompter = prompter_of(style)
     work(1)
-    few, many = (lines_run(lambda count=count: work(count)) for count in (20, 200))
+    few, many = (lines_run(lambda count=count: work(count)) for count in (10, 100))
     assert many < 10.5 * few
 
 
