@@ -26,7 +26,7 @@ from tensorfold.probe.client import Client
 from tensorfold.probe.loads import at_once, filler
 
 MAX_GAP_S, MAX_START_S, MAX_GROWTH_MIB = 0.5, 1, 400
-TOOL_RESULTS, RUN_TOKENS, IDLE_CONNECTIONS = 5000, 2000, 5000
+TOOL_RESULTS, RUN_TOKENS, IDLE_CONNECTIONS = 5000, 1000, 5000
 SCHEMAS_WATCHED_S = 10  # to answer them all would take minutes
 CHAT, COMPLETIONS, COUNT = "/v1/chat/completions", "/v1/completions", "/v1/messages/count_tokens"
 TOO_LONG = "context_length_exceeded|too long"
@@ -119,6 +119,7 @@ def cases(client: Client) -> dict[str, Callable[[], Load]]:
         "A gigabyte in gzip": lambda: post(CHAT, gzip.compress(bytes(1 << 20)) * 1024, "larger than", "gzip"),
         "`count_tokens` on 5 MB": lambda: post(COUNT, from_user(prose(5)), "input_tokens"),
         "`/tokenize` on 5 MB": lambda: post("/tokenize", {"prompt": prose(5), "return_token_strs": True}, "count"),
+        "A chat of 8 MB": lambda: post(CHAT, from_user(prose(8)), TOO_LONG),
         "A chat of 30 MB": lambda: post(CHAT, from_user(prose(30)), TOO_LONG),
         f"{TOOL_RESULTS:,} tool results": tool_results,
         f"{IDLE_CONNECTIONS:,} idle connections": lambda: idle_connections,

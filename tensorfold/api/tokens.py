@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
+import functools
 from typing import Any
 
 import msgspec
@@ -35,7 +36,8 @@ def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
         tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
     else:
         raise RequestError("prompt: Give either prompt or messages.", "prompt")
-    texts = [token_text(tokenizer.token_bytes(token)) for token in tokens] if request.return_token_strs else None
+    text_of = functools.cache(lambda token: token_text(tokenizer.token_bytes(token)))  # so that repeats share a string
+    texts = [text_of(token) for token in tokens] if request.return_token_strs else None
     return {"count": len(tokens), "max_model_len": intake.window, "tokens": tokens, "token_strs": texts}
 
 

@@ -22,6 +22,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 # A prompt ends where a reply starts, or after its last message, or inside that message.
 Ending = Literal["reply", "closed", "open"]
+MAX_CHAT_CHARACTERS = 1 << 23  # eight for each token of the longest windows. Rendering makes several copies.
 
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 
@@ -53,6 +54,9 @@ class Dialect:
     ) -> ChatText:
         """A message may have `tools` of its own, which are offered from there on."""
         try:
+            if _characters([messages, tools, variables]) > MAX_CHAT_CHARACTERS:
+                problem = f"The prompt is too long: over {MAX_CHAT_CHARACTERS:,} characters"
+                raise RequestError(f"messages: {problem}.", "messages", "context_length_exceeded")
             sent = json.dumps([messages, tools, variables], ensure_ascii=False, default=repr)
         except RecursionError:
             raise RequestError("messages: They nest too deep.", "messages") from None
@@ -114,6 +118,12 @@ class Dialect:
         except RequestError:
             return False
         return self.reasoning is not None and phase_after(prompt, self.reasoning) == "thinking"
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return len(value) if isinstance(value, str) else sum(map(_characters, value)) if isinstance(value, list) else 0
 
 
 def _mentions_markers(before_closer: str, opener: str) -> bool:

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from tensorfold.api import connections
 from tensorfold.api.bodies import MAX_BODY_BYTES, MAX_HELD_BYTES
 from tensorfold.api.server import HttpServer, listen
+from tensorfold.text.dialect import MAX_CHAT_CHARACTERS
 from tests.support.server import Server, wait_for
 
 COMPLETIONS, PLAIN = "/v1/completions", {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
@@ -72,6 +73,12 @@ def test_ten_million_values_are_refused_by_the_limit(small_server, route, value,
     response = small_server.owner.post(route, content=b'{"metadata": [%b0]}' % ((value + b",") * 10_000_000))
     assert response.status_code == 400
     assert limit in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"])
+def test_a_chat_that_no_window_could_hold_is_refused_in_words_that_agents_know(small_server, route):
+    body = {"messages": [{"role": "user", "content": "a" * MAX_CHAT_CHARACTERS}], "max_tokens": 1}
+    assert "prompt is too long: over 8,388,608 characters" in small_server.http.post(route, json=body).text
 
 
 def test_counting_megabytes_takes_little_memory(small_server):

@@ -210,7 +210,7 @@ def test_a_client_that_vanishes_is_dropped(lab, tiny_model):
     with Server("--model", tiny_model, "--host", lab.addresses["a"]) as server:
         place = server.ready().url.removeprefix("http://").split(":")
         with lab.inside("b"), socket.create_connection(place) as client:
-            client.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
             wait_for(is_connected)
             with lab.cut("b"):
                 wait_for(lambda: not is_connected(), timeout_s=80)
