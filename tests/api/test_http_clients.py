@@ -48,6 +48,16 @@ def test_half_a_surrogate_pair_is_served_as_the_replacement_character(server, ro
     assert answer(server, route, body_for(route, cut)) == answer(server, route, body_for(route, clean))
 
 
+def test_half_a_pair_in_a_past_calls_arguments_is_mended_too(server):
+    def tokens(text):
+        call = {"id": "a", "function": {"name": "write", "arguments": json.dumps({"text": text})}}
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+        messages.append({"role": "tool", "tool_call_id": "a", "content": "Done"})
+        return answer(server, "/tokenize", json.dumps({"messages": messages}))
+
+    assert tokens("cut \ud83d") == tokens("cut \ufffd") != tokens("cut ")
+
+
 @every_route
 def test_an_offer_of_http_2_is_passed_over_and_the_connection_is_kept(server, route):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABkAAQCAAAAAAIAAAAA"}
