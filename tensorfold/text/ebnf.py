@@ -2,16 +2,15 @@
 
 import functools
 import re
-import subprocess
 import sys
 
-from tensorfold.confinement import confine_this_process
 from tensorfold.errors import RequestError
-from tensorfold.text.grammar_trial import CPU_LIMIT_S, MEMORY_LIMIT_BYTES
+from tensorfold.text.grammar_trial import begin_trial, run_trial
 
 KEPT_GRAMMARS = 16
 _INVALID = 3  # as an exit status
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([\da-fA-F]{2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})|(\W))|([&~])")
 _GBNF_PIECE = re.compile(
     r"""(?P<literal>"(?:\\.|[^"\\])*+"|\[(?:\\.|[^\]\\])*+\])|(?P<bar>(?:\s|#.*+)*+\|)|#.*|(?P<name>[\w-]+)"""
 )
@@ -20,8 +19,7 @@ _GBNF_PIECE = re.compile(
 @functools.lru_cache(KEPT_GRAMMARS)
 def embedded_grammar(grammar: str, field: str) -> str:
     """Lark for a rule. The grammar is valid by itself, so it can't reach out of its braces."""
-    command = [sys.executable, "-P", "-m", __name__]
-    child = subprocess.run(command, input=grammar.encode(errors="replace"), capture_output=True)
+    child = run_trial(__name__, grammar)
     if child.returncode == _INVALID:
         raise RequestError(f"{field}: It is no grammar in GBNF or Lark: {child.stdout.decode()}.", field)
     if child.returncode:
@@ -37,17 +35,25 @@ def _convertible(gbnf: str) -> str:
     """
 
     def rewritten(piece: re.Match[str]) -> str:
+        if piece["literal"]:
+            return _ESCAPE.sub(_respelt, piece[0])
         return " |" if piece["bar"] else f"{piece[0]}--" if piece["name"] in ("root", "start") else piece[0]
 
     return _GBNF_PIECE.sub(rewritten, gbnf) + "\nroot ::= root--\n"
+
+
+def _respelt(escape: re.Match[str]) -> str:
+    """The converter drops a code point's leading zeros, knows few escaped signs, and lets && and ~~ be operators."""
+    spelling = escape[escape.lastindex or 0]
+    code = ord(spelling) if len(spelling) == 1 else int(spelling, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 def _main() -> None:
     from llguidance import LLMatcher
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    confine_this_process(cpu_s=CPU_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES, niceness=10)
-    grammar = sys.stdin.buffer.read().decode()
+    grammar = begin_trial()
     try:
         if _GBNF_RULE.search(grammar):
             grammar = gbnf_to_lark(_convertible(grammar))

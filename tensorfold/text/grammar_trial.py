@@ -16,22 +16,32 @@ STACK_BYTES = 1 << 20  # half of the least that the leader's threads get
 
 def is_safe_to_compile(grammar: str) -> bool:
     """Not whether it is valid."""
+    return run_trial(__name__, grammar).returncode == 0
+
+
+def run_trial(module: str, grammar: str) -> subprocess.CompletedProcess[bytes]:
+    """The module's main is to start with `begin_trial`."""
     require_allowed(SlowWork.NEW_GRAMMAR)
     cpu_s = CPU_LIMIT_S if is_allowed(SlowWork.SLOW_GRAMMAR) else QUICK_CPU_S
-    command = [sys.executable, "-P", "-m", __name__, str(cpu_s)]
-    status = subprocess.run(command, input=grammar.encode(errors="replace"), capture_output=True).returncode
-    if status == -signal.SIGPROF:
+    command = [sys.executable, "-P", "-m", module, str(cpu_s)]
+    child = subprocess.run(command, input=grammar.encode(errors="replace"), capture_output=True)
+    if child.returncode == -signal.SIGPROF:
         require_allowed(SlowWork.SLOW_GRAMMAR)
-    return status == 0
+    return child
+
+
+def begin_trial() -> str:
+    """Puts this process under the limits, and returns the grammar."""
+    confine_this_process(cpu_s=CPU_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES, niceness=10)
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+    return sys.stdin.buffer.read().decode()
 
 
 def _main() -> None:
     from llguidance import LLMatcher
 
-    confine_this_process(cpu_s=CPU_LIMIT_S, memory_bytes=MEMORY_LIMIT_BYTES, niceness=10)
-    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+    threading.Thread(target=LLMatcher.validate_grammar, args=[begin_trial()]).start()
 
 
 if __name__ == "__main__":

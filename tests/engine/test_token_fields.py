@@ -9,7 +9,9 @@ import torch
 import transformers
 
 from tensorfold import Engine, RequestError
+from tensorfold.text.ebnf import embedded_grammar
 from tensorfold.text.guide import ReplyGuide
+from tensorfold.text.slow_work import NeedsQueue, allowing_only
 from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, THINKING_TEMPLATE
 from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS, byte_level_tokenizer, save_model
 
@@ -155,6 +157,7 @@ def test_a_thinking_budget_still_closes_the_reasoning(engine):
     ("grammar", "pattern"),
     [
         ('root ::= start ("," start){2}  # three\nstart ::= "a" [0-9]\n  | "b|#"', r"(a\d|b\|#)(,(a\d|b\|#)){2}"),
+        (r'root ::= "\u00e9ab\"\\n\n\[" [\U0001F600] [\-] [&&]', r'éab"\\n\n\[😀-&'),
         ('root ::= digits "0"\ndigits ::= [0-9]{1,3}', r"\d{1,3}0"),
         ('root ::= "(" root ")" | "x"', r"\(*x\)*"),
         ('start: WORD "::=" WORD\nWORD: /[a-c]{2}/', "[a-c]{2}::=[a-c]{2}"),
@@ -167,6 +170,11 @@ def test_a_grammar_in_gbnf_or_lark_shapes_the_answer(engine, grammar, pattern):
         assert re.fullmatch(pattern, raw.text)
         assert re.fullmatch(pattern, chat.text)
         assert (raw.finish_reason, chat.finish_reason, bool(chat.reasoning)) == ("stop", "stop", True)
+
+
+def test_a_new_grammar_is_converted_only_in_its_queue():
+    with allowing_only([]), pytest.raises(NeedsQueue):
+        embedded_grammar('root ::= "new"', "grammar")
 
 
 @pytest.mark.parametrize(
