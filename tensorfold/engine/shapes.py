@@ -34,13 +34,8 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
 def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | None) -> tuple[str, str] | None:
     """The field that asks for a shape, and Lark for that."""
     shapes = []
-    if wanted is not None and wanted.type == "json_object":
-        shapes.append(("response_format", lark.json_value({"type": "object"}, strict=True)))
-    if wanted is not None and wanted.type == "json_schema":
-        if wanted.json_schema is None or wanted.json_schema.schema is None:
-            raise RequestError("response_format: It has no schema.", "response_format")
-        strict = wanted.json_schema.strict is not False
-        shapes.append(("response_format", lark.json_value(wanted.json_schema.schema, strict=strict)))
+    if wanted is not None and (shape := _format_shape(wanted)):
+        shapes.append(("response_format", shape))
     if structured is not None and structured.json is not None:
         shapes.append(("structured_outputs.json", lark.json_value(structured.json, strict=True)))
     if structured is not None and structured.regex is not None:
@@ -53,3 +48,14 @@ def answer_shape(wanted: ResponseFormat | None, structured: StructuredOutputs | 
     if len(shapes) > 1:
         raise RequestError(f"{shapes[1][0]}: It can't be given with {shapes[0][0]}. Leave one out.", shapes[1][0])
     return shapes[0] if shapes else None
+
+
+def _format_shape(wanted: ResponseFormat) -> str | None:
+    given = wanted.json_schema or JsonSchema()
+    if given.schema is None:
+        if wanted.type == "json_schema":
+            raise RequestError("response_format: It has no schema.", "response_format")
+        return lark.json_value({"type": "object"}, strict=True) if wanted.type == "json_object" else None
+    if wanted.type == "text":
+        raise RequestError("response_format: It has a schema, so its type must be json_schema.", "response_format")
+    return lark.json_value(given.schema, strict=given.strict is not False)

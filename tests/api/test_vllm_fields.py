@@ -70,6 +70,22 @@ def test_token_ids_are_returned_and_a_stream_has_the_prompts_once(thinker, route
         assert [token for choice in choices for token in choice.get("token_ids", [])] == [Q, Q, Q, END_TOKEN]
 
 
+@pytest.mark.parametrize("route", GENERATING)
+def test_the_checkpoints_stop_holds_unless_the_request_has_its_own(thinker, route):
+    tildes = {"allowed_token_ids": byte_level_tokenizer().encode("~"), "max_tokens": 4}
+    assert (text_of(thinker, route, **tildes), text_of(thinker, route, **tildes, stop=[])) == ("", "~~~~")
+
+
+def test_a_formats_schema_is_never_ignored(thinker):
+    schema = {"schema": {"const": {"a": 1}}}
+    for route, as_type in [
+        (CHAT, lambda kind: {"response_format": {"type": kind, "json_schema": schema}}),
+        (RESPONSES, lambda kind: {"text": {"format": {"type": kind, **schema}}}),
+    ]:
+        assert text_of(thinker, route, **as_type("json_object")) == '{"a": 1}'
+        assert "must be json_schema" in thinker.http.post(route, json=PROMPTS[route] | as_type("text")).text
+
+
 def test_offsets_count_special_tokens_that_are_in_the_text(thinker):
     fields = {"allowed_token_ids": [START], "skip_special_tokens": False, "logprobs": 0, "max_tokens": 2}
     assert reply(thinker, COMPLETIONS, **fields).json()["choices"][0]["logprobs"]["text_offset"] == [0, 9]

@@ -70,7 +70,8 @@ def prepare_message(body: dict[str, Any], intake: Intake, model_name: str) -> Me
         *([request.stop] if isinstance(request.stop, str) else request.stop or []),
         *(request.stop_sequences or []),
     ]
-    options = msgspec.structs.replace(options, max_tokens=request.max_tokens, stop=stops)
+    names_stops = request.stop is not None or request.stop_sequences is not None
+    options = msgspec.structs.replace(options, max_tokens=request.max_tokens, stop=stops if names_stops else None)
     try:
         with renaming_fields({"response_format": "output_config.format"}):
             generation = intake.prepare([chat], options)
