@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from tensorfold.backends.interface import Draw
-from tensorfold.backends.sampling import NO_TOKEN, Sampling
+from tensorfold.backends.sampling import NO_TOKEN, MinLength, Sampling
 from tests.support.backend import CPU_TARGETS, Cpu, new_rows, write
 from tests.support.ranks import on_each
 
@@ -152,3 +152,11 @@ def test_a_mask_is_as_if_the_other_logits_were_minus_infinity_but_leaves_logprob
     masked, free, *stuck = sample(target, samplings, bounds=bounds, masks=[mask, b"", bytes(7), bytes(7)])
     assert (masked.token, free.token, masked.likeliest) == (expected[0].token, LOGITS.argmax(), free.likeliest)
     assert [pick.token for pick in stuck] == [NO_TOKEN] * 2
+
+
+def test_before_a_min_length_an_end_token_is_drawn_only_where_no_other_may_be(target):
+    rules = Sampling(), Sampling(1e-30, top_p=0.5), Sampling(2.0, top_k=3), Sampling(2.0, logit_bias=((7, 100.0),))
+    early = [MinLength(9, (7,)).applied_to(rule) for rule in rules]
+    with_another, alone = ((1 << 7 | other).to_bytes(8, "little") for other in (1 << 40, 0))
+    picks = sample(target, early * 2, masks=[with_another] * 4 + [alone] * 4)
+    assert [pick.token for pick in picks] == [40] * 4 + [7] * 4

@@ -121,6 +121,13 @@ def test_a_thinking_budget_that_runs_out_under_drafts_changes_nothing(engine, ca
     assert "Lost the ranks" not in caplog.text
 
 
+def test_banned_words_and_min_tokens_hold_within_a_run_of_drafts(engine):
+    for least in range(9, 13):
+        options = {"logit_bias": {0: 100, 70: 60, 71: 30}, "bad_words": ["eee"], "min_tokens": least}
+        reply = engine.generate([70, 70, 71] * 9, **options, seed=1)
+        assert (reply.token_ids, reply.drafted > 0) == ([*([70, 70, 71] * 4)[:least], 0], True)
+
+
 def test_requests_that_hit_a_bug_in_the_leader_are_refused_and_the_server_goes_on(models, monkeypatch):
     part = Scheduler._part
     monkeypatch.setattr(
