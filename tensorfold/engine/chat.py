@@ -52,6 +52,11 @@ class ContentPart(msgspec.Struct):
         return self.type in _REASONING_TYPES
 
     @property
+    def is_own(self) -> bool:
+        """A model could have written it, unlike a file or what a provider's tool fetched."""
+        return self.type in (*TEXT_TYPES, "refusal") or self.is_reasoning
+
+    @property
     def thought(self) -> str:
         found = self.text or self.thinking or self.reasoning or self.summary or ""
         return found if isinstance(found, str) else "".join(part.thought for part in found)
@@ -163,6 +168,7 @@ def template_messages(chat: Chat, options: Options | None = None) -> list[dict[s
             "tool_call_id": message.tool_call_id,
             "tool_calls": [_call(call, reader) for call in calls],
             "reasoning_content": _reasoning_of(message),
+            "quotes": role == "assistant" and not all(part.is_own for part in _parts_of(message)),
             "tools": template_tools(message.offered) if isinstance(message, Offer) else None,
         }
         shown.append({"role": role, "content": "\n".join(texts)} | {key: one for key, one in optional.items() if one})

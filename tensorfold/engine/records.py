@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+RECORD_TYPE = "record"  # of a part whose text is or holds a record, and so isn't all the model's own
+
 _BOOKKEEPING = {"type", "id", "call_id", "tool_use_id", "caller", "fingerprint", "signature"}
 _ENCODED = {"image_generation_call": "result", "redacted_thinking": "data"}
 _DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")

@@ -52,7 +52,9 @@ class Dialect:
         variables: Mapping[str, Any],
         ending: Ending = "reply",
     ) -> ChatText:
-        """A message may have `tools` of its own, which are offered from there on."""
+        """A message may have `tools` of its own, which are offered from there on. One that `quotes` others has
+        no markers of its own.
+        """
         try:
             if _characters([messages, tools, variables]) > MAX_CHAT_CHARACTERS:
                 problem = f"The prompt is too long: over {MAX_CHAT_CHARACTERS:,} characters"
@@ -91,8 +93,8 @@ class Dialect:
 
     def _with_own_markers(self, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Some clients send an assistant's reasoning and calls back in its content, as the model wrote them."""
-        if message["role"] != "assistant":
-            return message
+        if message["role"] != "assistant" or "quotes" in message:
+            return {key: value for key, value in message.items() if key != "quotes"}
         trust, own, answer = self._template.trust_in_content, "", message["content"]
         if self.reasoning:
             opener, closer = self.reasoning

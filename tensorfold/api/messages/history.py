@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from tensorfold.engine.chat import CalledFunction, Chat, ContentPart, File, Message, Offer, ToolCall, file_text
-from tensorfold.engine.records import kind_of, record_text
+from tensorfold.engine.records import RECORD_TYPE, kind_of, record_text
 from tensorfold.engine.tool_offer import ToolOffer
 from tensorfold.engine.tools import Function, FunctionTool, ToolName
 from tensorfold.errors import RequestError, Unsupported
@@ -81,7 +81,7 @@ def as_served_turn(turn: Any) -> Any:
     def served(block: Any) -> Any:
         kind = kind_of(block)
         if turn.get("role") == "assistant":
-            return block if kind in ("", *_OF_ASSISTANT) else {"type": "text", "text": record_text(block) + "\n"}
+            return block if kind in ("", *_OF_ASSISTANT) else {"type": RECORD_TYPE, "text": record_text(block) + "\n"}
         if kind.endswith(_RECORD_ENDINGS):
             return {"type": "text", "text": record_text(block)}
         return as_served_turn(block) if kind == "tool_result" else block
@@ -172,7 +172,8 @@ def _assistant_message(blocks: list[_Block]) -> Message:
     # Of these blocks, only a compaction has content.
     text = "".join(f"{block.content}\n\n" if block.content else block.text or "" for block in blocks)
     reasoning = "".join(block.thinking or "" for block in blocks)
-    return Message("assistant", text, tool_calls=calls, reasoning_content=reasoning)
+    content = [ContentPart(RECORD_TYPE, text)] if any(block.type == RECORD_TYPE for block in blocks) else text
+    return Message("assistant", content, tool_calls=calls, reasoning_content=reasoning)
 
 
 def _parts(block: _Block) -> list[ContentPart]:

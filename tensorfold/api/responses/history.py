@@ -14,7 +14,7 @@ from tensorfold.api.responses.tools import SEARCH_NAME, Offered, Tool, Tools, fu
 from tensorfold.engine.chat import CalledFunction, Chat, Content, ContentPart, Message, Offer, ToolCall
 from tensorfold.engine.foreign_fields import SEND_EVERYTHING
 from tensorfold.engine.options import Reasoning, Verbosity
-from tensorfold.engine.records import kind_of, record_fields, record_text
+from tensorfold.engine.records import RECORD_TYPE, kind_of, record_fields, record_text
 from tensorfold.engine.tool_offer import ToolOffer
 from tensorfold.engine.tools import CUSTOM_PARAMETER, FunctionTool
 from tensorfold.errors import RequestError, Unsupported
@@ -76,7 +76,7 @@ def as_served_item(item: Any) -> Any:
     if call_id and kind.endswith(("_call", "program")):
         return {"type": "function_call", "call_id": call_id, "name": kind.removesuffix("_call"), "arguments": fields}
     if kind.endswith(("_call", "mcp_list_tools", "mcp_approval_request")):
-        return {"role": "assistant", "content": record_text(item) + "\n"}
+        return {"role": "assistant", "content": [{"type": RECORD_TYPE, "text": record_text(item) + "\n"}]}
     if "encrypted_content" in item and not fields:
         return {"role": "user", "content": f"[A {kind} item was here, which only its own provider can read.]"}
     return {"role": "user", "content": record_text(item)}
@@ -154,11 +154,12 @@ def _is_output(item: Item) -> bool:
 def _assistant_message(items: Sequence[Item]) -> Message:
     said = [part for item in items if item.type in (None, "message") for part in _parts(item.content)]
     thoughts = [_reasoning_in(item) for item in items if item.type == "reasoning"]
-    texts = [part.text or part.refusal or "" for part in said if not part.is_reasoning]
+    text = "".join(part.text or part.refusal or "" for part in said if not part.is_reasoning)
+    kind = RECORD_TYPE if any(part.type == RECORD_TYPE for part in said) else "text"
     others = [part for part in said if part.text is None and part.refusal is None and not part.is_reasoning]
     return Message(
         "assistant",
-        [*_parts("".join(texts) or None), *others],
+        [ContentPart(kind, text), *others] if text else others,
         tool_calls=[_call(item) for item in items if item.type in _CALLS],
         reasoning_content="".join([*thoughts, *(part.thought for part in said if part.is_reasoning)]),
     )
