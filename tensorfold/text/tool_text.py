@@ -17,7 +17,7 @@ _INSTRUCTIONS = """You can use these tools:
 
 To use one, write:
 {call}
-Its result will come back between <tool_response> tags."""
+Its result will come back between <tool_response> tags. Once you have what you need, answer the user in plain words."""
 
 
 @dataclass(frozen=True)

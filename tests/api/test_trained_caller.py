@@ -1,5 +1,7 @@
 """A model that was trained to call tools, left to choose."""
 
+import re
+
 import pytest
 
 from tests.support.clients import APIS, either_way
@@ -42,6 +44,6 @@ def test_it_calls_a_tool_takes_the_result_and_answers(caller, api, streamed, rec
     history += [*first.items, api.result(first.calls[0][0], "Snowing, -7 degrees")]
     second = api.ask(history, FUNCTIONS, **fields)
     assert (second.calls, second.ending) == ([], api.ended)
-    assert "snow" in second.text.lower()
+    assert re.fullmatch("[^<]*Oslo[^<]*snow[^<]*-7[^<]*", second.text)  # and not an echo of the result, in its tags
     record_property("cached", f"{second.cached_tokens} of {first.total_tokens}")
     assert second.cached_tokens >= 0.9 * first.total_tokens
