@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, WEATHER_SCHEMA
 from tests.support.checkpoints import REAL_TEXT
+from tests.support.clients import APIS, Messages
 
 
 def whole(server, **fields):
@@ -53,6 +54,23 @@ def test_reasoning_and_parallel_calls_are_the_same_streamed_and_whole(thinker):
         assert said(whole(thinker, **fields, parallel_tool_calls=False))[2:] == (calls[:1], "tool_calls")
         counts.add(len(calls))
     assert max(counts) > 1
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_call_is_forced_though_its_schema_is_a_combination_with_a_pattern_that_looks_ahead(thinker, api):
+    def schema(**pattern):
+        name = {"type": "string", "minLength": 1, "maxLength": 3, **pattern}
+        branches = [{"op": {"const": "list"}}, {"op": {"const": "stop"}, "name": name}]
+        return {"oneOf": [{"type": "object", "properties": one, "required": list(one)} for one in branches]}
+
+    functions, ops = [{"name": "job", "parameters": schema(pattern="^(?!-)[a-z]+$")}], set()
+    choice = {"type": "any"} if api is Messages else "required"
+    client, fields = api(thinker.url), {"tool_choice": choice, "enable_thinking": False}
+    for seed in range(6):
+        for _, arguments in client.ask([QUESTION], functions, streamed=seed % 2, seed=seed, **fields).called[:1]:
+            jsonschema.validate(arguments, schema())
+            ops.add(arguments["op"])
+    assert ops == {"list", "stop"}
 
 
 def test_a_budget_closes_the_reasoning_and_thinking_can_be_turned_off(thinker):
