@@ -12,12 +12,13 @@ Trust = Callable[[str], str]  # makes the markers in a text count
 Tools = Sequence[Mapping[str, Any]]
 
 EXAMPLE_CALL = {"name": "the tool's name", "arguments": {"a parameter": "its value"}}
+# Naming the tags of a result here makes a small model write them itself.
 _INSTRUCTIONS = """You can use these tools:
 {tools}
 
 To use one, write:
 {call}
-Its result will come back between <tool_response> tags. Once you have what you need, answer the user in plain words."""
+Its result will come in the next message. Once you have what you need, answer the user in plain words."""
 
 
 @dataclass(frozen=True)
