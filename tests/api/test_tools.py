@@ -63,14 +63,14 @@ def test_a_call_is_forced_though_its_schema_is_a_combination_with_a_pattern_that
         branches = [{"op": {"const": "list"}}, {"op": {"const": "stop"}, "name": name}]
         return {"oneOf": [{"type": "object", "properties": one, "required": list(one)} for one in branches]}
 
-    functions, ops = [{"name": "job", "parameters": schema(pattern="^(?!-)[a-z]+$")}], set()
-    choice = {"type": "any"} if api is Messages else "required"
-    client, fields = api(thinker.url), {"tool_choice": choice, "enable_thinking": False}
-    for seed in range(6):
-        for _, arguments in client.ask([QUESTION], functions, streamed=seed % 2, seed=seed, **fields).called[:1]:
-            jsonschema.validate(arguments, schema())
-            ops.add(arguments["op"])
-    assert ops == {"list", "stop"}
+    functions, client = [{"name": "job", "parameters": schema(pattern="^(?!-)[a-z]+$")}], api(thinker.url)
+    fields = {"tool_choice": {"type": "any"} if api is Messages else "required", "enable_thinking": False, "seed": 0}
+    for op, streamed in (("list", False), ("stop", True)):
+        [initial] = thinker.http.post("/tokenize", json={"prompt": op[0]}).json()["tokens"]
+        turn = client.ask([QUESTION], functions, streamed=streamed, logit_bias={initial: 100}, **fields)
+        _, arguments = turn.called[0]
+        jsonschema.validate(arguments, schema())
+        assert arguments["op"] == op
 
 
 def test_a_budget_closes_the_reasoning_and_thinking_can_be_turned_off(thinker):
