@@ -1,5 +1,6 @@
 """tfrank launch."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ from tensorfold.errors import SettingsError, StartError
 
 EXIT_STOPPED, EXIT_GAVE_UP = 0, 69
 GIL_TURN_S = 0.001  # a round waits this long for a busy thread, each of the many times that it takes the GIL
+LARGE_BLOCK_BYTES = 4 << 20
 
 log = logging.getLogger("tensorfold")
 
@@ -111,6 +113,13 @@ def _hide_torch() -> None:
     sys.modules.setdefault("torch", cast(ModuleType, None))
 
 
+def _give_back_large_blocks() -> None:
+    """Left to itself, glibc raises both thresholds as blocks are freed, until each thread keeps up to 64 MiB."""
+    trim_threshold, mmap_threshold = -1, -3  # as in malloc.h
+    for parameter in (trim_threshold, mmap_threshold):
+        ctypes.CDLL(None).mallopt(parameter, LARGE_BLOCK_BYTES)
+
+
 def _serve(
     settings: Settings,
     host: str,
@@ -127,6 +136,7 @@ def _serve(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a full queue has a socket for each request
     sys.setswitchinterval(GIL_TURN_S)
+    _give_back_large_blocks()
     # Imported late, so that --help is quick and Ctrl-C is already ours.
     from tensorfold.api.app import build_app
     from tensorfold.api.server import HttpServer, listen, local_url_of, url_of

@@ -142,6 +142,7 @@ def test_with_every_connection_busy_one_more_is_told_to_retry(small_server, conn
 def test_idle_connections_make_way_and_leave_descriptors_to_restart_a_rank(small_server, connect):
     idle = [connect(b"{", missing_bytes=1) if number % 2 else connect() for number in range(2 * DESCRIPTORS)]
     wait_for(lambda: len(readable(idle)) >= len(idle) - CONNECTIONS)
+    assert readable([idle[0], idle[-1]]) == [idle[0]]
     [killed] = small_server.ranks
     killed.kill()
     assert httpx.post(small_server.url + COMPLETIONS, json=PLAIN, timeout=120).is_success
