@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
+import functools
 from typing import Any
 
 import msgspec
@@ -17,7 +18,6 @@ class TokenizeRequest(Options, frozen=True, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
-    add_generation_prompt: bool = True
     return_token_strs: bool | None = None
 
 
@@ -31,14 +31,13 @@ def tokenize(body: dict[str, Any], intake: Intake) -> dict[str, Any]:
     request = checked_request(body, TokenizeRequest, is_raw_prompt=body.get("messages") is None, generates=False)
     tokenizer = intake.tokenizer
     if request.messages is not None and request.prompt is None:
-        tokens = intake.chat_tokens(
-            Chat(request.messages), request, add_generation_prompt=request.add_generation_prompt
-        )
+        tokens = intake.chat_tokens(Chat(request.messages), request)
     elif request.prompt is not None and request.messages is None:
         tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
     else:
         raise RequestError("prompt: Give either prompt or messages.", "prompt")
-    texts = [token_text(tokenizer.token_bytes(token)) for token in tokens] if request.return_token_strs else None
+    text_of = functools.cache(lambda token: token_text(tokenizer.token_bytes(token)))  # so that repeats share a string
+    texts = [text_of(token) for token in tokens] if request.return_token_strs else None
     return {"count": len(tokens), "max_model_len": intake.window, "tokens": tokens, "token_strs": texts}
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, WEATHER_SCHEMA
 from tests.support.checkpoints import REAL_TEXT
+from tests.support.clients import APIS, Messages
 
 
 def whole(server, **fields):
@@ -24,6 +25,7 @@ def streamed(server, **fields):
 def said(reply):
     [choice] = reply.choices
     calls = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+    calls = [call for call in calls if not call[2].endswith('"unfinished_call": true')]  # only a stream has those
     return getattr(choice.message, "reasoning_content", ""), choice.message.content or "", calls, choice.finish_reason
 
 
@@ -52,6 +54,23 @@ def test_reasoning_and_parallel_calls_are_the_same_streamed_and_whole(thinker):
         assert said(whole(thinker, **fields, parallel_tool_calls=False))[2:] == (calls[:1], "tool_calls")
         counts.add(len(calls))
     assert max(counts) > 1
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_call_is_forced_though_its_schema_is_a_combination_with_a_pattern_that_looks_ahead(thinker, api):
+    def schema(**pattern):
+        name = {"type": "string", "minLength": 1, "maxLength": 3, **pattern}
+        branches = [{"op": {"const": "list"}}, {"op": {"const": "stop"}, "name": name}]
+        return {"oneOf": [{"type": "object", "properties": one, "required": list(one)} for one in branches]}
+
+    functions, client = [{"name": "job", "parameters": schema(pattern="^(?!-)[a-z]+$")}], api(thinker.url)
+    fields = {"tool_choice": {"type": "any"} if api is Messages else "required", "enable_thinking": False, "seed": 0}
+    for op, streamed in (("list", False), ("stop", True)):
+        [initial] = thinker.http.post("/tokenize", json={"prompt": op[0]}).json()["tokens"]
+        turn = client.ask([QUESTION], functions, streamed=streamed, logit_bias={initial: 100}, **fields)
+        _, arguments = turn.called[0]
+        jsonschema.validate(arguments, schema())
+        assert arguments["op"] == op
 
 
 def test_a_budget_closes_the_reasoning_and_thinking_can_be_turned_off(thinker):

@@ -16,6 +16,7 @@ from tests.support.draft_heads import DraftHead
 from tests.support.exactness import always_draft, bits
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER_SCHEMA}}
+GRAMMAR = {"grammar": 'root ::= "ab" root | "ef" root | "."'}
 VALUES = {
     "temperature": [0, 0.01, 0.7, 2],
     "top_k": [-1, 1, 5, 10**6],
@@ -25,13 +26,19 @@ VALUES = {
     "frequency_penalty": [-2, 2],
     "repetition_penalty": [0.01, 1.3, 100],
     "logit_bias": [{70: 100}, {70: 4, 71: 4}, {0: -100}, {0: 3}],
+    "allowed_token_ids": [[70, 71], [0, 1, 66, 67, 70], list(range(2, 400))],
+    "bad_words": [["ef", "eee", "fe"], ["a", "the", "<|end|>"], ["</think>", "abab", "\n"], []],
+    "min_tokens": [0, 1, 2, 15],
+    "stop_token_ids": [[71], [1], list(range(100, 130)), []],
+    "include_stop_str_in_output": [True, False],
+    "skip_special_tokens": [True, False],
     "ignore_eos": [True, False],
     "cache_prompt": [True, False],
     "cache_salt": ["a", "b"],
     "priority": ["foreground", "background"],
     "chat_template_kwargs": [{"enable_thinking": False}, {"unread": 1}],
-    "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}],
-    "stop": ["e", ["ab", "</think>"], []],
+    "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}, GRAMMAR],
+    "stop": ["e", ["ab", "</think>"], ["<|start|>", "ee"], []],
     "n": [1],
     "enable_thinking": [True, False],
     "reasoning_effort": ["none", "minimal", "high"],
@@ -46,7 +53,7 @@ VALUES = {
     "logprobs": [0, 3],
     "score_prompt": [True, False],
 }
-SELDOM = "structured_outputs", "response_format", "tool_choice", "stop"
+SELDOM = "structured_outputs", "response_format", "tool_choice", "stop", "allowed_token_ids", "min_tokens"
 SELDOM += "enable_thinking", "reasoning_effort", "thinking", "reasoning"  # which may contradict each other
 
 
@@ -112,6 +119,13 @@ def test_a_thinking_budget_that_runs_out_under_drafts_changes_nothing(engine, ca
         assert (bits(drafted), bool(drafted.reasoning), bool(drafted.text)) == (bits(plain), True, True)
         assert drafted.drafted > 0
     assert "Lost the ranks" not in caplog.text
+
+
+def test_banned_words_and_min_tokens_hold_within_a_run_of_drafts(engine):
+    for least in range(9, 13):
+        options = {"logit_bias": {0: 100, 70: 60, 71: 30}, "bad_words": ["eee"], "min_tokens": least}
+        reply = engine.generate([70, 70, 71] * 9, **options, seed=1)
+        assert (reply.token_ids, reply.drafted > 0) == ([*([70, 70, 71] * 4)[:least], 0], True)
 
 
 def test_requests_that_hit_a_bug_in_the_leader_are_refused_and_the_server_goes_on(models, monkeypatch):

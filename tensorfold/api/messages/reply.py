@@ -1,7 +1,8 @@
 """A reply as a Message, or as its events."""
 
 import hashlib
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -9,10 +10,12 @@ from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
 from tensorfold.api.replying import tensorfold_object
 from tensorfold.engine.generation import Generation
-from tensorfold.text.pieces import Call, Piece, Thought
+from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 
 class MessageReply(BlockReply):
+    opens_within_s: ClassVar[float] = math.inf
+
     def __init__(self, generation: Generation, model_name: str, window: int, *, streamed: bool) -> None:
         super().__init__(generation, streamed=streamed)
         self._header = {"id": f"msg_{generation.id}", "type": "message", "role": "assistant", "model": model_name}
@@ -23,14 +26,14 @@ class MessageReply(BlockReply):
 
     def opening_events(self) -> bytes:
         message: dict[str, Any] = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": self.generation.prompt_tokens, "output_tokens": 0}  # until the cache has been tried
+        usage = self._totals()["usage"] | {"output_tokens": 0}
         return self.encode([{"type": "message_start", "message": {**message, "usage": usage}}])
 
     def block_opened(self, index: int, first: Piece) -> list[Event]:
         return [{"type": "content_block_start", "index": index, "content_block": _block(emptied(first))}]
 
     def block_extended(self, index: int, piece: Piece) -> list[Event]:
-        if isinstance(piece, Call):
+        if isinstance(piece, Call | CallDelta):
             return [_delta(index, "input_json_delta", partial_json=piece.arguments)]
         if isinstance(piece, Thought):
             return [_delta(index, "thinking_delta", thinking=piece.text)]
@@ -43,7 +46,7 @@ class MessageReply(BlockReply):
     def ended(self) -> list[Event]:
         return [{"type": "message_delta", "delta": self._stop(), **self._totals()}, {"type": "message_stop"}]
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self, *, has_opened: bool) -> bytes:
         return self.encode([{"type": "ping"}])
 
     def error_events(self, problem: Problem) -> bytes:
@@ -70,7 +73,7 @@ class MessageReply(BlockReply):
 
 
 def _block(piece: Piece) -> dict[str, Any]:
-    if isinstance(piece, Call):
+    if isinstance(piece, Call | CallDelta):
         return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": msgspec.Raw(piece.arguments or "{}")}
     if isinstance(piece, Thought):
         return {"type": "thinking", "thinking": piece.text, "signature": piece.text and _signature(piece)}

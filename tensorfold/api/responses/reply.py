@@ -4,20 +4,24 @@ import base64
 import itertools
 import json
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorfold.api.blocks import BlockReply, Event, emptied
 from tensorfold.api.errors import Problem
-from tensorfold.api.replying import tensorfold_object
-from tensorfold.api.responses.tools import CUSTOM_PARAMETER, Offered
+from tensorfold.api.replying import KEEP_ALIVE_COMMENT, tensorfold_object
+from tensorfold.api.responses.custom_input import CustomInput
+from tensorfold.api.responses.tools import Offered
 from tensorfold.engine.generation import Generation
-from tensorfold.text.pieces import Call, Piece, Thought
+from tensorfold.engine.tools import custom_input
+from tensorfold.text.pieces import Call, CallDelta, Piece, Thought
 
 # Some clients hand back only reasoning's `encrypted_content`. Ours is the text in base64, which they have seen anyway.
 SEALED_PREFIX = "tensorfold-v1:"
 
 
 class ResponseReply(BlockReply):
+    opens_within_s: ClassVar[float] = 60  # Codex gives up after 300 s without an event, whatever comments come
+
     def __init__(
         self, generation: Generation, echoed: dict[str, Any], tools: list[Offered], seals: bool, *, streamed: bool
     ) -> None:
@@ -26,6 +30,7 @@ class ResponseReply(BlockReply):
         self._header = {**header, **echoed, "error": None, "incomplete_details": None, "output": [], "usage": None}
         self._tools, self._seals = {tool.function.function.name: tool for tool in tools}, seals
         self._sequence = itertools.count()
+        self._custom_input: CustomInput | None = None  # of the open block
 
     def whole(self) -> dict[str, Any]:
         generation, was_cut = self.generation, self.choice.finish_reason == "length"
@@ -52,7 +57,8 @@ class ResponseReply(BlockReply):
 
     def block_opened(self, index: int, first: Piece) -> list[Event]:
         item = self._item(index, emptied(first)) | {"status": "in_progress"}
-        if isinstance(first, Call):
+        self._custom_input = CustomInput() if self._is_custom(first) else None
+        if isinstance(first, CallDelta):
             return [_event("output_item.added", output_index=index, item=item)]
         return [
             _event("output_item.added", output_index=index, item=item | {"content": []}),
@@ -60,13 +66,21 @@ class ResponseReply(BlockReply):
         ]
 
     def block_extended(self, index: int, piece: Piece) -> list[Event]:
+        if self._is_search(piece):
+            return []
         stream, _, text = self._content(piece)
+        if self._custom_input and isinstance(piece, CallDelta) and not (text := self._custom_input.push(piece)):
+            return []
         return [_event(f"{stream}.delta", **self._place(index, piece), delta=text, **_logprobs(piece))]
 
     def block_closed(self, index: int, whole: Piece) -> list[Event]:
         (stream, key, text), item, place = self._content(whole), self._item(index, whole), self._place(index, whole)
-        events = [_event(f"{stream}.done", **place, **{key: text}, **_logprobs(whole))]
-        if not isinstance(whole, Call):
+        events = []
+        if self._custom_input and (rest := self._custom_input.rest_of(text)):
+            events.append(_event(f"{stream}.delta", **place, delta=rest))
+        if not (isinstance(whole, CallDelta) or self._is_search(whole)):
+            events.append(_event(f"{stream}.done", **place, **{key: text}, **_logprobs(whole)))
+        if isinstance(whole, str | Thought):
             events.append(_event("content_part.done", **place, part=item["content"][0]))
         return [*events, _event("output_item.done", output_index=index, item=item)]
 
@@ -74,8 +88,8 @@ class ResponseReply(BlockReply):
         response = self.whole()
         return [_event(response["status"], response=response)]
 
-    def keep_alive(self) -> bytes:
-        return self.encode([self._progress("in_progress")])  # an event, since some clients time those and not bytes
+    def keep_alive(self, *, has_opened: bool) -> bytes:
+        return self.encode([self._progress("in_progress")]) if has_opened else KEEP_ALIVE_COMMENT
 
     def error_events(self, problem: Problem) -> bytes:
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(problem.status, "server_error")
@@ -92,9 +106,13 @@ class ResponseReply(BlockReply):
         return _event(kind, response={**self._header, "status": "in_progress"})
 
     def _item(self, index: int, piece: Piece) -> dict[str, Any]:
-        item = {"id": self._item_id(index, piece), "status": "completed"}
+        is_void = isinstance(piece, CallDelta)
+        item = {"id": self._item_id(index, piece), "status": "incomplete" if is_void else "completed"}
         kind, key, text = self._content(piece)
-        if isinstance(piece, Call):
+        if isinstance(piece, Call | CallDelta):
+            if self._is_search(piece):
+                search = {"execution": "client", "arguments": {} if is_void else json.loads(text or "{}")}
+                return {**item, "type": "tool_search_call", "call_id": piece.id, **search}
             tool = self._tools.get(piece.name)
             names = (
                 {"name": tool.name, "namespace": tool.namespace} if tool and tool.namespace else {"name": piece.name}
@@ -113,18 +131,27 @@ class ResponseReply(BlockReply):
             return "reasoning_text", "text", piece.text
         if isinstance(piece, str):
             return "output_text", "text", piece
-        if piece.name not in self._tools or not self._tools[piece.name].is_custom:
+        if not self._is_custom(piece):
             return "function_call_arguments", "arguments", piece.arguments
-        text = json.loads(piece.arguments or "{}").get(CUSTOM_PARAMETER)
-        return "custom_tool_call_input", "input", text if isinstance(text, str) else piece.arguments
+        if isinstance(piece, CallDelta):
+            return "custom_tool_call_input", "input", ""  # half of a patch or a script must not be run
+        return "custom_tool_call_input", "input", custom_input(piece.arguments)
+
+    def _is_custom(self, piece: Piece) -> bool:
+        tool = self._tools.get(piece.name) if isinstance(piece, Call | CallDelta) else None
+        return tool is not None and tool.is_custom
+
+    def _is_search(self, piece: Piece) -> bool:
+        tool = self._tools.get(piece.name) if isinstance(piece, Call | CallDelta) else None
+        return tool is not None and tool.is_search
 
     def _item_id(self, index: int, piece: Piece) -> str:
-        prefix = "fc" if isinstance(piece, Call) else "rs" if isinstance(piece, Thought) else "msg"
+        prefix = "fc" if isinstance(piece, Call | CallDelta) else "rs" if isinstance(piece, Thought) else "msg"
         return f"{prefix}_{self.generation.id}_{index}"
 
     def _place(self, index: int, piece: Piece) -> dict[str, Any]:
         place = {"item_id": self._item_id(index, piece), "output_index": index}
-        return place if isinstance(piece, Call) else {**place, "content_index": 0}
+        return place if isinstance(piece, Call | CallDelta) else {**place, "content_index": 0}
 
 
 def _event(kind: str, **fields: Any) -> Event:
