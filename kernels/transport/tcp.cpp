@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 namespace tensorfold {
 namespace {
@@ -54,12 +55,14 @@ void TcpExchange::seal_next(Transfer& out) {
 
 void TcpExchange::write_some(Peer& peer) {
     Transfer& out = peer.out;
-    if (out.moved == out.due) {
-        out.moved = out.due = 0;
-        seal_next(out);
-    }
-    const ssize_t sent = ::send(peer.socket, &out.records[out.moved], out.due - out.moved, MSG_DONTWAIT | MSG_NOSIGNAL);
-    out.moved += moved_by(sent, peer.rank);
+    do {
+        if (out.moved == out.due) {
+            out.moved = out.due = 0;
+            seal_next(out);
+        }
+        const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+        out.moved += moved_by(::send(peer.socket, &out.records[out.moved], out.due - out.moved, flags), peer.rank);
+    } while (out.moved == out.due && !out.done());  // until the socket is full
 }
 
 void TcpExchange::read_some(Peer& peer) {
@@ -90,17 +93,24 @@ void TcpExchange::open_next(Peer& peer) {
 
 void TcpExchange::wait() {
     const Clock::time_point start = Clock::now();
+    Clock::time_point last_record = start;
+    size_t opened_before = 0;
     while (true) {
         const Peer* awaited = nullptr;
+        size_t opened = 0;
         for (Peer& peer : peers_) {
             if (!peer.out.done()) write_some(peer);
             if (!peer.in.done()) read_some(peer);
             if (!peer.out.done() || !peer.in.done()) awaited = &peer;
+            opened += peer.in.ciphered;
         }
         if (!awaited) return;
-        const std::chrono::nanoseconds waited = Clock::now() - start;
+        const Clock::time_point now = Clock::now();
+        // The next record follows closely, and a sleep before each costs as much as the cipher does.
+        if (std::exchange(opened_before, opened) != opened) last_record = now;
+        const std::chrono::nanoseconds waited = now - start;
         if (waited >= timeout()) throw timeout_for(awaited->rank);
-        if (waited >= spin()) sleep_until_ready(timeout() - waited);
+        if (now - last_record >= spin()) sleep_until_ready(timeout() - waited);
     }
 }
 
