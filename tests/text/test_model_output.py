@@ -138,6 +138,22 @@ def test_a_reply_that_is_cut_off_has_only_whole_calls(form):
     assert counts >= {0, 1}
 
 
+@pytest.mark.parametrize("form", TAGGED)
+def test_calls_that_a_value_quotes_are_part_of_it_and_are_never_made(form):
+    example = written(form, ("job", {"op": "stop", "id": "7"}))
+    call = "edit", {"text": f"Write\n{example}\nor\n{example}\nto stop it.", "path": "a.md"}
+    reply = written(form, call)
+    assert called(read(form, list(reply))[0]) == called(read(form, [reply])[0]) == [call]
+    unclosed = reply.partition("\nto stop")[0]
+    assert read(form, [unclosed])[0] == [unclosed]
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in TAGGED])
+def test_a_call_whose_object_closes_before_its_last_argument_is_text(form):
+    reply = written(form, ("edit", {"text": Spelt('"a"}'), "path": "b"}))
+    assert read(form, list(reply))[0] == [reply]
+
+
 PROSE = [*"\n\n  \"'\\{}[](),:;<>é🙂", "a", "7", "True", "```", "```json\n", "\\u", "\\ud83d", "STOP", "x" * 260]
 TAGS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "</function>", "<parameter=tags>"),

@@ -102,7 +102,7 @@ class MistralNamed(ToolFormat):
         yield from scanner.accept("[ARGS]")
         yield from scanner.expect("{")
         yield from read_members(scanner, schema, out)
-        if (yield from scanner.peek()) in QUOTES:  # a stray one ended the object early
+        if (yield from scanner.sees(*QUOTES, ',"', ', "')):  # a stray quote or brace ended the object early
             raise Malformed
         calls.finish()
 

@@ -59,12 +59,15 @@ class _Tagged(ToolFormat):
 
     def _read_value(self, scanner: Scanner, write: Callable[[str], None], *, is_opened: bool) -> Reader[bool]:
         """A value may quote any tag, so it ends only at a closing tag that the rest of a call follows."""
-        newline, at_line_start, quotes_tags = "", True, False
+        newline, at_line_start, quotes_tags, quotes_opener = "", True, False, False
         while character := (yield from scanner.peek()):
             if character != "<":
                 text = scanner.take_arrived(_UNTAGGED)
             elif not scanner.guided and (yield from self._sees_next_argument(scanner, at_line_start=at_line_start)):
-                break
+                if not quotes_opener:
+                    break
+                # That argument is a quoted call's. To break off here would leave the next one to be made.
+                text, quotes_tags, quotes_opener = (yield from self._take_to_closer(scanner)), True, False
             elif tag := (yield from scanner.sees(self._VALUE_CLOSER, self._KEY_OPENER, *self._ENDS)):
                 text = scanner.take(len(tag)) + (yield from scanner.take_space())
                 if tag == self._VALUE_CLOSER and (
@@ -79,12 +82,21 @@ class _Tagged(ToolFormat):
                     break
                 quotes_tags = True
             else:
+                quotes_opener = quotes_opener or bool((yield from scanner.sees(self.opener)))
                 text = scanner.take(1)
             at_line_start = text.endswith("\n")
             held = "\n" if at_line_start and self._TRIMS_NEWLINES else ""
             write(newline + text.removesuffix(held))
             newline = held
         raise Malformed
+
+    def _take_to_closer(self, scanner: Scanner) -> Reader[str]:
+        parts = []
+        while not (yield from scanner.sees(self.closer)):
+            if not (yield from scanner.peek()):
+                raise Malformed
+            parts.append(scanner.take_arrived(_UNTAGGED) or scanner.take(1))
+        return "".join(parts) + scanner.take(len(self.closer))
 
 
 class QwenXml(_Tagged):
