@@ -1,5 +1,6 @@
 """Chat messages, as every route and Engine take them."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -67,7 +68,7 @@ Content = str | list[ContentPart]
 
 class CalledFunction(msgspec.Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: Any = None
 
 
 class _CustomCall(msgspec.Struct):
@@ -89,6 +90,10 @@ class _Audio(msgspec.Struct):
     transcript: str | None = None
 
 
+class _Thinking(msgspec.Struct):
+    content: str | None = None
+
+
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
@@ -103,7 +108,7 @@ class Message(msgspec.Struct):
     # The same, as other providers name it.
     reasoning: str | None = None
     reasoning_text: str | None = None
-    thinking: str | None = None
+    thinking: str | _Thinking | None = None
     reasoning_details: list[ContentPart] | None = None
     thinking_blocks: list[ContentPart] | None = None
 
@@ -193,7 +198,8 @@ def _reasoning_of(message: Message) -> str:
         return ""
     inline = [part for part in message.content if part.is_reasoning] if isinstance(message.content, list) else []
     parts = inline or message.reasoning_details or message.thinking_blocks or []
-    whole = message.reasoning_content or message.reasoning or message.reasoning_text or message.thinking
+    thinking = message.thinking.content if isinstance(message.thinking, _Thinking) else message.thinking
+    whole = message.reasoning_content or message.reasoning or message.reasoning_text or thinking
     return whole or "".join(part.thought for part in parts)
 
 
@@ -262,8 +268,8 @@ def _call(call: ToolCall, reader: JsonReader) -> dict[str, Any]:
     function = call.function or CalledFunction(custom.name, {CUSTOM_PARAMETER: custom.input})
     arguments = function.arguments or {}
     if isinstance(arguments, str):
-        try:
+        with contextlib.suppress(RequestError):  # one bad call must not end the conversation
             arguments = reader.read_object(bytearray(arguments.encode(errors="surrogatepass")))
-        except RequestError:  # one bad call must not end the conversation
-            arguments = {"input": arguments}
+    if not isinstance(arguments, dict):
+        arguments = {"input": arguments}
     return {"id": call.id or "", "type": "function", "function": {"name": function.name, "arguments": arguments}}

@@ -252,6 +252,7 @@ def test_chats_custom_tool_is_called_with_text_and_its_call_goes_back(server):
         },
         {"thinking_blocks": [{"type": "thinking", "thinking": "Why"}]},
         {"thinking": "Why"},
+        {"thinking": {"content": "Why", "signature": "s"}},
     ],
 )
 def test_another_providers_reasoning_is_reasoning(prompter_of, fields):
@@ -259,6 +260,47 @@ def test_another_providers_reasoning_is_reasoning(prompter_of, fields):
         return prompter_of("QwenXml").text("chat", [QUESTION, calls("chat", "a")[0] | own, *results("chat", a="Rain")])
 
     assert text(**fields) == text(reasoning_content="Why") != text()
+
+
+@pytest.mark.parametrize(
+    ("api", "turn"),
+    [
+        ("responses", assistant([{"type": "reasoning", "text": "Why"}])),
+        ("responses", assistant("", reasoning="Why")),
+        ("responses", assistant("", reasoning_content="Why")),
+        ("responses", {"type": "reasoning", "text": "Why"}),
+        ("messages", assistant([{"type": "reasoning", "text": "Why"}])),
+        ("messages", assistant([], reasoning_content="Why")),
+    ],
+)
+def test_it_is_reasoning_on_the_other_apis_too(prompter_of, api, turn):
+    def text(*turns):
+        return prompter_of("QwenXml").text(api, [QUESTION, *turns, *results(api, a="Rain")])
+
+    [call] = calls(api, "a")
+    turns = [turn, call] if api == "responses" else [turn | {"content": turn["content"] + call["content"]}]
+    assert text(*turns) == text(*calls(api, "a", thought="Why")) != text(call)
+
+
+@every_api
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ('{"a": "b", "a": null, "unfinished_call": true', {"input": '{"a": "b", "a": null, "unfinished_call": true'}),
+        ([], {}),  # PHP's empty object
+        (["a"], {"input": ["a"]}),
+    ],
+)
+def test_arguments_that_are_no_object_do_not_end_the_conversation(prompter_of, api, sent, meant):
+    def text(arguments):
+        [turn] = calls(api, "a")
+        if api == "messages":
+            turn["content"][0]["input"] = arguments
+        else:
+            (turn["tool_calls"][0]["function"] if api == "chat" else turn)["arguments"] = arguments
+        return prompter_of("QwenXml").text(api, [QUESTION, turn, *results(api, a="Bad arguments")])
+
+    assert text(sent) == text(meant)
 
 
 @every_api

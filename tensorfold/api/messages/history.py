@@ -49,7 +49,7 @@ class _Block(msgspec.Struct):
     thinking: str | None = None
     id: str = ""
     name: str = ""
-    input: dict[str, Any] | None = None
+    input: Any = None  # clients send back the text of a void call, which didn't parse
     tool_use_id: str = ""
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
@@ -71,6 +71,7 @@ class Turn(msgspec.Struct):
     content: str | list[_Block] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: _TurnConfig | None = None
+    reasoning_content: str | None = None  # from a gateway
 
 
 def as_served_turn(turn: Any) -> Any:
@@ -80,6 +81,8 @@ def as_served_turn(turn: Any) -> Any:
 
     def served(block: Any) -> Any:
         kind = kind_of(block)
+        if turn.get("role") == "assistant" and kind == "reasoning" and isinstance(block.get("text"), str):
+            return {"type": "thinking", "thinking": block["text"]}
         if turn.get("role") == "assistant":
             return block if kind in ("", *_OF_ASSISTANT) else {"type": RECORD_TYPE, "text": record_text(block) + "\n"}
         if kind.endswith(_RECORD_ENDINGS):
@@ -125,7 +128,7 @@ class History:
                 yield f"{field}[{index}].content", self._tool_message(block)
         changes = [(field, message) for message in self._changes(blocks, field)]
         if turn.role == "assistant":
-            yield from (*changes, (field, _assistant_message(blocks)))
+            yield from (*changes, (field, _assistant_message(blocks, turn.reasoning_content)))
             return
         parts = [part for block in blocks if block.type not in ("tool_result", *_CHANGES) for part in _parts(block)]
         if (parts or not blocks) and not is_cleared:
@@ -165,13 +168,13 @@ def _function(tool: Tool, field: str) -> FunctionTool:
     return FunctionTool(Function(tool.name, description, tool.input_schema, tool.strict))
 
 
-def _assistant_message(blocks: list[_Block]) -> Message:
+def _assistant_message(blocks: list[_Block], reasoning: str | None) -> Message:
     calls = [
         ToolCall(CalledFunction(block.name, block.input), block.id) for block in blocks if block.type == "tool_use"
     ]
     # Of these blocks, only a compaction has content.
     text = "".join(f"{block.content}\n\n" if block.content else block.text or "" for block in blocks)
-    reasoning = "".join(block.thinking or "" for block in blocks)
+    reasoning = "".join(block.thinking or "" for block in blocks) or reasoning
     content = [ContentPart(RECORD_TYPE, text)] if any(block.type == RECORD_TYPE for block in blocks) else text
     return Message("assistant", content, tool_calls=calls, reasoning_content=reasoning)
 

@@ -54,7 +54,7 @@ class Item(msgspec.Struct):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
+    arguments: Any = None
     input: str | None = None
     output: Content | None = None
     summary: list[ContentPart] | None = None
@@ -62,11 +62,16 @@ class Item(msgspec.Struct):
     tools: Tools | _ToolUpdate | None = None
     reasoning: Reasoning | None = None  # this and `text` are a configuration_update's
     text: Text | None = None
+    reasoning_content: str | None = None  # from a gateway
 
 
 def as_served_item(item: Any) -> Any:
     """OpenAI's own tools have many kinds of item. Each becomes a plain call, a result or a line of text."""
     kind = kind_of(item)
+    if isinstance(item, dict) and kind in ("", "message", "reasoning"):  # where other providers put reasoning
+        thought = item.get("text" if kind == "reasoning" else "reasoning")
+        own = {"reasoning_content": thought} if isinstance(thought, str) else {}
+        return item | own | {"reasoning": None, "text": None}
     if kind in ("", *_CALLS, *_RESULTS, *_OTHERS, *_REFUSED):
         return item
     call_id, fields = item.get("call_id"), record_fields(item)
@@ -157,11 +162,12 @@ def _assistant_message(items: Sequence[Item]) -> Message:
     text = "".join(part.text or part.refusal or "" for part in said if not part.is_reasoning)
     kind = RECORD_TYPE if any(part.type == RECORD_TYPE for part in said) else "text"
     others = [part for part in said if part.text is None and part.refusal is None and not part.is_reasoning]
+    reasoning = "".join([*thoughts, *(part.thought for part in said if part.is_reasoning)])
     return Message(
         "assistant",
         [ContentPart(kind, text), *others] if text else others,
         tool_calls=[_call(item) for item in items if item.type in _CALLS],
-        reasoning_content="".join([*thoughts, *(part.thought for part in said if part.is_reasoning)]),
+        reasoning_content=reasoning or "".join(item.reasoning_content or "" for item in items),
     )
 
 
