@@ -63,7 +63,8 @@ class Intake:
         read = self._read(prompts, options, min(1, max_tokens))
         for prompt, seed, (tokens, rules) in zip(prompts, seeds, read, strict=True):
             keys = PageKeys(self.page_rows, tokens, salt)  # hashed here, and not in a round
-            is_chat = isinstance(prompt, Chat)
+            # A completion, or a message that is continued, goes on from its prompt. A reply is a text of its own.
+            preceding = () if isinstance(prompt, Chat) and prompt.ending(options) != "open" else tokens
             prompt_digest = hashlib.sha256(msgspec.json.encode(tokens)).digest() if rules.calling else b""
             for choice in range(n):
                 job = Job(
@@ -82,9 +83,8 @@ class Intake:
                     guide=rules.guide(len(tokens), permitted),
                     forks_after_prompt=isinstance(prompt, Chat) and self._opens_tool_turns(prompt, options),
                 )
-                # A completion continues its prompt's text. A chat reply is a text of its own.
                 calls = rules.call_parser(_call_id_prefix(prompt_digest, seed, choice))
-                stream = new_stream(() if is_chat else tokens, rules.splitter(), calls)
+                stream = new_stream(preceding, rules.splitter(), calls)
                 choices.append(Choice(len(choices), job, stream, tokens))
         return Generation(choices, seeds[0] if len(set(seeds)) == 1 else seeds, n, arrived_s)
 

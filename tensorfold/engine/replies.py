@@ -59,7 +59,8 @@ def chat_rules(dialect: Dialect, grammars: Grammars, chat: Chat, text: ChatText,
     reasoning = budget = None
     is_open = chat.ending(options) == "open"
     if dialect.reasoning and (phase := _phase(text, dialect.reasoning, is_open=is_open)) != "answering":
-        reasoning = ReasoningSplitter(dialect.reasoning, phase)
+        in_mid_thought = is_open and not text.ends_with(dialect.reasoning.opener)
+        reasoning = ReasoningSplitter(dialect.reasoning, phase, in_mid_thought=in_mid_thought)
         if (budget_tokens := _budget_tokens(dialect, options)) is not None:
             budget = Budget(budget_tokens, reasoning, grammars.vocabulary)
     grammar = _grammar(grammars, options, calling, reasoning)

@@ -26,11 +26,11 @@ def phase_after(prompt: ChatText, markers: Markers) -> Phase:
 class ReasoningSplitter:
     """Reasoning comes first or not at all. Newlines beside the markers are the template's, and are dropped."""
 
-    def __init__(self, markers: Markers, phase: Phase) -> None:
+    def __init__(self, markers: Markers, phase: Phase, *, in_mid_thought: bool = False) -> None:
         self.markers, self.phase = markers, phase
         self._held = ""
         self._held_newlines = 0  # before `_held`. As a count, a long run of them isn't scanned again and again.
-        self._follows_marker = phase == "thinking"
+        self._follows_marker = phase == "thinking" and not in_mid_thought
 
     def push(self, piece: str) -> tuple[str, str]:
         """More reasoning, and more of the answer."""

@@ -4,9 +4,11 @@ import json
 import sys
 
 import pytest
+import tokenizers
 from openai.types.chat import ChatCompletion
 
 from tensorfold.errors import RequestError
+from tensorfold.text.pieces import Thought, merged
 from tests.api.test_responses import EVENT
 from tests.support.agents import QUESTION, WEATHER, WEATHER_SCHEMA
 from tests.support.intakes import Prompter
@@ -462,6 +464,24 @@ def test_what_is_continued(prompter_of, api):
         text(QUESTION, *calls(api, "a"))
 
 
+@every_api
+def test_a_continued_message_keeps_the_whitespace_that_follows_it(tmp_path, api):
+    folder = save_tokenizer(tmp_path, "first")
+    core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")  # which drops the first token's space
+    core.save(str(folder / "tokenizer.json"))
+    prompter = Prompter(folder, STYLES["QwenXml"])
+
+    def reply(history, tokens, **fields):
+        [choice] = prompter.reply(api, history, enable_thinking=True, **fields).generation.choices
+        return merged(piece for token in tokens for piece in choice.stream.push(core.token_to_id(token)))
+
+    assert reply([QUESTION, assistant("It is")], "▁a", continue_final_message=True) == [" a"]
+    assert reply([QUESTION, assistant("<think>So")], "\na", continue_final_message=True) == [Thought("\na")]
+    assert reply([QUESTION, assistant("<think>")], "\na", continue_final_message=True) == [Thought("a")]
+    assert reply([QUESTION], "▁a") == [Thought("a")]
+
+
 def test_continued_reasoning_is_returned_as_reasoning_and_an_answer_as_text(thinker):
     def message(begun):
         body = {"messages": [QUESTION, assistant(begun)], "continue_final_message": True, "max_tokens": 5, "seed": 1}
@@ -483,3 +503,7 @@ def test_a_real_model_goes_on_from_a_begun_answer(server):
     assert (
         server.http.post("/tokenize", json={"messages": history, **fields}).json()["count"] == chat.usage.prompt_tokens
     )
+    count = server.http.post("/v1/messages/count_tokens", json={"messages": history[:1], **fields}).json()
+    opened = server.http.post("/tokenize", json={"messages": history[:1], **fields}).json()["tokens"]
+    assert count["input_tokens"] == len(opened)
+    assert server.http.post("/detokenize", json={"tokens": opened}).json()["prompt"].endswith("Count to ten.")
