@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import io
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ MAX_HELD_BYTES = 128 << 20  # of all bodies that aren't small, from their first 
 SMALL_BODY_BYTES = 32 << 10
 HUGE_BODY_BYTES = 2 << 20
 MAX_UPLOAD_S = 300
+SLOW_UPLOAD_S = 10  # after which an upload may have to make way
 
 ResultT = TypeVar("ResultT")
 
@@ -34,6 +36,7 @@ _DECOMPRESSORS: dict[str, Callable[[io.BytesIO], gzip.GzipFile | zstandard.ZstdD
 class Bodies:
     def __init__(self) -> None:
         self._held_bytes = 0
+        self._uploads: dict[asyncio.Timeout, tuple[float, bytearray]] = {}  # when each began, and what has arrived
         self._small, self._large, self._huge, self._compressed = _Queue(4), _Queue(2), _Queue(1), _Queue(1)
         self._slow = {SlowWork.PDF: _Queue(1), SlowWork.NEW_GRAMMAR: _Queue(2), SlowWork.SLOW_GRAMMAR: _Queue(1)}
 
@@ -64,14 +67,18 @@ class Bodies:
             advice = f"A body with Content-Encoding: {encoding} can't be read. Send it plain, or as gzip or zstd."
             raise HTTPException(415, advice, {"Accept-Encoding": ", ".join(_DECOMPRESSORS)})
         _require_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
+        body, began_s, timeout = bytearray(), time.monotonic(), asyncio.timeout(MAX_UPLOAD_S)
         try:
-            async with asyncio.timeout(MAX_UPLOAD_S):
+            async with timeout:
+                self._uploads[timeout] = began_s, body
                 async for piece in request.stream():
                     hold(len(body) + len(piece))
                     body += piece
         except TimeoutError:
-            raise HTTPException(408, f"The request body took more than {MAX_UPLOAD_S} s to arrive.") from None
+            waited_s = time.monotonic() - began_s
+            raise HTTPException(408, f"The request body had not arrived after {waited_s:.0f} s.") from None
+        finally:
+            self._uploads.pop(timeout, None)
         if encoding != "identity":
             body = await self._compressed.run(request, partial(_decompressed, body, encoding))
             hold(len(body))
@@ -87,6 +94,7 @@ class Bodies:
             _require_size(size_bytes)
             if size_bytes > SMALL_BODY_BYTES:
                 if self._held_bytes - own_bytes + size_bytes > MAX_HELD_BYTES:
+                    self._end_slow_upload()
                     raise QueueFullError(f"{MAX_HELD_BYTES >> 20} MiB of requests wait to be read. Try again shortly.")
                 self._held_bytes += size_bytes - own_bytes
                 own_bytes = size_bytes
@@ -95,6 +103,16 @@ class Bodies:
             yield hold
         finally:
             self._held_bytes -= own_bytes
+
+    def _end_slow_upload(self) -> None:
+        """The largest, so that a retry finds room."""
+        sizes = {
+            timeout: len(body)
+            for timeout, (began_s, body) in self._uploads.items()
+            if time.monotonic() - began_s >= SLOW_UPLOAD_S and len(body) > SMALL_BODY_BYTES and not timeout.expired()
+        }
+        if sizes:
+            max(sizes, key=sizes.__getitem__).reschedule(0)
 
 
 class _Queue:

@@ -13,11 +13,14 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
-from tensorfold.api import connections
+from tensorfold.api import bodies, connections
 from tensorfold.api.bodies import MAX_BODY_BYTES, MAX_HELD_BYTES
 from tensorfold.api.server import HttpServer, listen
+from tensorfold.errors import QueueFullError
 from tensorfold.text.dialect import MAX_CHAT_CHARACTERS
 from tests.support.server import Server, wait_for
 
@@ -117,6 +120,40 @@ def test_large_bodies_past_the_limit_are_told_to_retry_and_small_ones_are_served
     assert small_server.http.post(COMPLETIONS, json=PLAIN).is_success
     uploads[0].close()
     wait_for(lambda: status_of_large() == 200)
+
+
+async def upload(held, size_bytes, *, stalls=False):
+    """Gives the status that it gets."""
+    pieces = [{"type": "http.request", "body": bytes(size_bytes), "more_body": stalls}]
+
+    async def receive():
+        return pieces.pop() if pieces else await asyncio.Event().wait()
+
+    try:
+        return await held.process(Request({"type": "http", "headers": []}, receive), lambda body: 200)
+    except QueueFullError:
+        return 429
+    except HTTPException as refusal:
+        return refusal.status_code
+
+
+def test_a_body_that_never_ends_times_out(monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_UPLOAD_S", 0.01)
+    assert asyncio.run(asyncio.wait_for(upload(bodies.Bodies(), 1, stalls=True), 60)) == 408
+
+
+def test_the_largest_slow_upload_makes_way_for_a_retry(monkeypatch):
+    async def statuses():
+        held = bodies.Bodies()
+        small, large = (asyncio.create_task(upload(held, size, stalls=True)) for size in (100_000, 900_000))
+        await asyncio.sleep(0)
+        assert [await upload(held, 200_000) for _ in range(2)] == [429, 429]
+        monkeypatch.setattr(bodies, "SLOW_UPLOAD_S", 0)
+        assert await upload(held, 200_000) == 429
+        assert (await asyncio.wait_for(large, 5), await upload(held, 200_000), small.done()) == (408, 200, False)
+
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 1_000_000)
+    asyncio.run(statuses())
 
 
 def unread_bytes(connection):
