@@ -68,7 +68,7 @@ class Intake:
             prompt_digest = hashlib.sha256(msgspec.json.encode(tokens)).digest() if rules.calling else b""
             for choice in range(n):
                 job = Job(
-                    tokens=list(tokens),
+                    tokens=tokens,
                     max_length=min(self.window, len(tokens) + max_tokens),
                     sampling=msgspec.structs.replace(
                         sampling, seed=seed % 2**64, choice=choice, prompt_length=len(tokens)

@@ -182,3 +182,4 @@ class Rounds:
             if choice.job.guide is not None:
                 choice.job.guide.close()
             self._metrics.count_ended(choice)
+            choice.job.tokens = choice.prompt  # or its copy would last as long as the slowest choice

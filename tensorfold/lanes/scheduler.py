@@ -192,6 +192,8 @@ class Scheduler:
             reason = "error" if pick.token == NO_TOKEN else "stop" if pick.token in job.end_tokens else None
             if reason or drafts[len(kept) - 1 : len(kept)] != [pick.token]:
                 break
+        if len(job.tokens) == job.sampling.prompt_length:
+            job.tokens = list(job.tokens)  # until now, its prompt's choices shared one list
         job.tokens += [pick.token for pick in kept]
         self.lanes.advance(job, len(job.tokens) - bool(kept))  # the newest token's own row is still to run
         job.drafter.computed = min(job.drafter.computed, job.target.computed)

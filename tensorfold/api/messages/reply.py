@@ -58,7 +58,8 @@ class MessageReply(BlockReply):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         reason = "end_turn" if choice.stream.stop is None else "stop_sequence"
         if choice.finish_reason == "length":
-            reason = "max_tokens" if len(choice.job.tokens) < self._window else "model_context_window_exceeded"
+            has_room = len(choice.prompt) + len(choice.picks) < self._window
+            reason = "max_tokens" if has_room else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": choice.stream.stop}
 
     def _totals(self) -> dict[str, Any]:
