@@ -43,7 +43,7 @@ class Intake:
     ) -> Generation:
         """`n` choices for each prompt. Tokenizing can take a while, so keep this off the event loop."""
         arrived_s = time.monotonic()
-        options = options.over(self.defaults)
+        asked_min_tokens, options = options.min_tokens or 0, options.over(self.defaults)
         n = options.n or 1
         if len(prompts) * n > MAX_CHOICES:
             raise RequestError(f"{len(prompts)} prompts with n = {n} make more than {MAX_CHOICES} choices.", "prompt")
@@ -51,7 +51,7 @@ class Intake:
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
         max_tokens = self.window if options.max_tokens is None else min(options.max_tokens, self.window)
         min_tokens, stop_tokens = options.min_tokens or 0, frozenset(options.stop_token_ids or ())
-        if min_tokens > max_tokens:
+        if asked_min_tokens > max_tokens:  # a checkpoint's default gives way
             raise RequestError(f"min_tokens: It is above max_tokens, which is {max_tokens} here.", "min_tokens")
         self.require_known(options.stop_token_ids or (), "stop_token_ids")
         self.require_known(options.allowed_token_ids or (), "allowed_token_ids")

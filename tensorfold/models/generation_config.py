@@ -8,11 +8,15 @@ from tensorfold.models.files import read_json_object
 
 # transformers' names, and the request fields that publishers add for other servers.
 _REQUEST_FIELDS = {
+    "allowed_token_ids": "allowed_token_ids",
+    "bad_words": "bad_words",
     "frequency_penalty": "frequency_penalty",
     "logit_bias": "logit_bias",
     "max_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
     "min_p": "min_p",
+    "min_tokens": "min_tokens",
     "presence_penalty": "presence_penalty",
     "repeat_penalty": "repetition_penalty",
     "repetition_penalty": "repetition_penalty",
@@ -24,8 +28,6 @@ _REQUEST_FIELDS = {
 }
 # Settings that we don't compute, each with the value that turns it off. Absent, null or empty is off too.
 _OFF_VALUES: dict[str, Any] = {
-    "allowed_token_ids": None,
-    "bad_words": None,
     "bad_words_ids": None,
     "begin_suppress_tokens": None,
     "constraints": None,
@@ -42,8 +44,6 @@ _OFF_VALUES: dict[str, Any] = {
     "guidance_scale": 1,
     "max_time": None,
     "min_length": 0,
-    "min_new_tokens": 0,
-    "min_tokens": 0,
     "mirostat": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,

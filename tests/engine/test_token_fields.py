@@ -1,6 +1,7 @@
 """vLLM's fields that say which tokens a reply may have, and where it ends."""
 
 import itertools
+import queue
 import random
 import re
 
@@ -9,11 +10,12 @@ import torch
 import transformers
 
 from tensorfold import Engine, RequestError
+from tensorfold.engine.options import Options
 from tensorfold.text.ebnf import embedded_grammar
 from tensorfold.text.guide import ReplyGuide
 from tensorfold.text.slow_work import NeedsQueue, allowing_only
 from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, THINKING_TEMPLATE
-from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS, byte_level_tokenizer, save_model
+from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS, byte_level_tokenizer, edit_json, save_model
 
 PROMPT = [70, 71, 72]
 START_TOKEN = 1
@@ -199,3 +201,40 @@ def test_refusals_name_the_field(engine, options, field):
     with pytest.raises(RequestError) as refusal:
         engine.generate(PROMPT, **options)
     assert refusal.value.field == field
+
+
+def test_the_generation_config_gives_these_fields_their_defaults(tmp_path):
+    letters = only("ab")
+    fields = {"allowed_token_ids": [END_TOKEN, *letters], "bad_words": ["b"]}
+    edit_json(save_model(tmp_path) / "generation_config.json", min_new_tokens=5, **fields)
+    with Engine(tmp_path, threads=1) as configured:
+
+        def reply(**options):
+            return configured.generate(PROMPT, temperature=0, logit_bias={END_TOKEN: 100}, **options).token_ids
+
+        assert reply() == [*only("aaaaa"), END_TOKEN]
+        assert reply(max_tokens=2) == only("aa")
+        assert reply(min_tokens=0) == [END_TOKEN]
+
+
+def test_engine_continues_the_last_message(engine):
+    history = [QUESTION, {"role": "assistant", "content": "It is"}]
+    reply = engine.generate(history, continue_final_message=True, temperature=0)
+    assert byte_level_tokenizer().decode(reply.prompt_token_ids).endswith("It is")
+    assert reply.token_ids == engine.generate(reply.prompt_token_ids, temperature=0).token_ids
+
+
+def test_only_choices_that_are_being_written_hold_a_copy_of_the_prompt(engine):
+    def copies():
+        return sum(choice.job.tokens is not choice.prompt for choice in generation.choices)
+
+    generation = engine._leader.serving().intake.prepare([list(PROMPT)], Options(n=8, max_tokens=3, seed=1))
+    assert copies() == 0
+    events = queue.SimpleQueue()
+    generation.deliver = events.put
+    engine._leader.inbox.submit(generation)
+    for _ in generation.choices:
+        while not events.get(timeout=60).finish_reason:
+            pass
+    assert copies() == 0
+    assert all(choice.prompt == PROMPT for choice in generation.choices)
