@@ -1,13 +1,17 @@
 """Histories as agents send them: with tools added on the way, from other providers, cut short, and continued."""
 
+import copy
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion
 
+from tensorfold.backends.sampling import Pick
 from tensorfold.errors import RequestError
+from tensorfold.lanes.job import Progress
 from tensorfold.text.pieces import Thought, merged
 from tests.api.test_responses import EVENT
 from tests.support.agents import QUESTION, WEATHER, WEATHER_SCHEMA
@@ -480,6 +484,15 @@ def test_a_continued_message_keeps_the_whitespace_that_follows_it(tmp_path, api)
     assert reply([QUESTION, assistant("<think>So")], "\na", continue_final_message=True) == [Thought("\na")]
     assert reply([QUESTION, assistant("<think>")], "\na", continue_final_message=True) == [Thought("a")]
     assert reply([QUESTION], "▁a") == [Thought("a")]
+
+
+@pytest.mark.parametrize(("room", "reason"), [(3, "model_context_window_exceeded"), (4, "max_tokens")])
+def test_a_message_tells_a_full_window_from_max_tokens(prompter_of, room, reason):
+    prompter = copy.copy(prompter_of("QwenXml"))
+    prompter.intake = replace(prompter.intake, window=len(prompter.tokens("messages", [QUESTION])) + room)
+    reply = prompter.reply("messages", [QUESTION], max_tokens=3)
+    reply.choice.absorb(Progress(reply.choice.job, [Pick(70)] * 3, "length"))
+    assert reply.whole()["stop_reason"] == reason
 
 
 def test_continued_reasoning_is_returned_as_reasoning_and_an_answer_as_text(thinker):

@@ -36,6 +36,8 @@ VALUES = {
     "cache_prompt": [True, False],
     "cache_salt": ["a", "b"],
     "priority": ["foreground", "background"],
+    "add_generation_prompt": [True, False],
+    "continue_final_message": [True, False],
     "chat_template_kwargs": [{"enable_thinking": False}, {"unread": 1}],
     "structured_outputs": [{"regex": "(ab|ba){3,30}"}, {"choice": ["yes", "no"]}, {"json": WEATHER_SCHEMA}, GRAMMAR],
     "stop": ["e", ["ab", "</think>"], ["<|start|>", "ee"], []],
@@ -55,6 +57,7 @@ VALUES = {
 }
 SELDOM = "structured_outputs", "response_format", "tool_choice", "stop", "allowed_token_ids", "min_tokens"
 SELDOM += "enable_thinking", "reasoning_effort", "thinking", "reasoning"  # which may contradict each other
+SELDOM += "add_generation_prompt", "continue_final_message"  # as may these
 
 
 @pytest.fixture(scope="module")
