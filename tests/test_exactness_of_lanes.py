@@ -13,7 +13,6 @@ pytestmark = pytest.mark.parametrize("ranks", [2, 3])
 
 GREEDY = {"temperature": 0, "logprobs": 3, "max_tokens": 24, "ignore_eos": True}
 SAMPLED = GREEDY | {"temperature": 0.7, "seed": 5, "top_p": 0.9, "frequency_penalty": 0.1}
-PLAIN = {"draft": False, "cache_prompt": False}
 OPENING = REAL_TEXT[:330]
 CODE = (
     "".join(f"def add_{n}(values):\n    return [value + {n} for value in values]\n\n" for n in (1, 2, 3)) + "def add_4("
@@ -44,7 +43,7 @@ def assert_fresh(model, case, reply):
 def test_solo_passes_resuming_and_copies(model, ranks, monkeypatch):
     always_draft(monkeypatch, copies=True)
     with Engine(model, tp=ranks, chunk=24, chunk_solo=64) as engine:
-        first = assert_fresh(model, "first", engine.generate(OPENING, **SAMPLED, **PLAIN))
+        first = assert_fresh(model, "first", engine.generate(OPENING, **SAMPLED, draft=False))
         assert assert_fresh(model, "first", engine.generate(OPENING, **SAMPLED)).cached_tokens >= 48
         turn = engine.generate(fresh(model)["next turn"].prompt_token_ids, **GREEDY)
         assert assert_fresh(model, "next turn", turn).cached_tokens > len(first.prompt_token_ids)

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from tensorfold.cli.main import app
 from tensorfold.probe.hashes import Hashes, known_causes
+from tests.support.checkpoints import save_model
 from tests.support.server import Server, free_port
 
 REPETITIVE = "one two three four five six. " * 6
@@ -83,8 +84,9 @@ def test_a_difference_that_comes_from_a_correction_is_named_as_such(saved, named
     assert all(words in cause for words, cause in zip(named, causes, strict=True))
 
 
-def test_verify_calls_a_feature_that_is_off_untested():
-    with Server("--parallel", 1, "--no-drafts", "--prompt-cache-gib", 0, api_key="secret") as server:
+def test_verify_calls_a_feature_that_is_off_untested(tmp_path):
+    flags = "--parallel", 1, "--no-drafts", "--prompt-cache-gib", 0
+    with Server("--model", save_model(tmp_path, max_position_embeddings=8192), *flags, api_key="secret") as server:
         checks = json.loads(tfrank("verify", server.ready(), "--json").stdout)["checks"]
     assert [check["result"] for check in checks] == ["untested"] * 5
 

@@ -45,7 +45,8 @@ def test_a_reply_runs_to_the_window_and_uses_only_known_tokens(engine):
         ("a", {"n": 2}, "n"),
         ("", {}, "prompt"),
         ([1.5], {}, "prompt"),
-        ([{"role": "user", "contents": "a"}], {}, "messages[0].content"),
+        ([{"role": "user", "contents": "a"}], {}, "messages[0].contents"),
+        ([{"role": "user"}], {}, "messages[0].content"),
     ],
 )
 def test_a_bad_request_is_refused_at_the_call(engine, prompt, options, field):
