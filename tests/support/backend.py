@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,6 +98,19 @@ class WaitingWire:
         pass
 
 
+def launch_in_turns(monkeypatch):
+    """Real ranks are processes, so only here could two threads be in Triton's compiler at once."""
+    from triton import JITFunction
+
+    turn = threading.Lock()
+
+    def run(*arguments, run=JITFunction.run, **options):
+        with turn:
+            return run(*arguments, **options)
+
+    monkeypatch.setattr(JITFunction, "run", run)
+
+
 class Cuda(Target):
     product_error = 6e-7  # for each input. Twice the CPU's, since tensor cores truncate their sums.
     trig_error = 4e-7  # CUDA allows sine and cosine two units in the last place
@@ -120,7 +134,7 @@ class Cuda(Target):
         def empty(memory, shape, dtype):
             return self.poisoned(math.prod(shape) * dtype.itemsize, self.gpu.place).view(dtype).view(shape)
 
-        self.gpu = Gpu.claim(0)
+        self.gpu, self._monkeypatch = Gpu.claim(0), monkeypatch
         assert self.gpu.is_real != self.emulated
         monkeypatch.setattr(GpuMemory, "empty", empty)
 
@@ -133,6 +147,8 @@ class Cuda(Target):
     def ranks(self, count, threads=1):
         from tensorfold.backends.cuda.backend import CudaBackend
 
+        if count > 1:
+            launch_in_turns(self._monkeypatch)
         return [CudaBackend(self.gpu, WaitingWire(exchange), [self.dtype]) for exchange in exchanges(count)]
 
 
