@@ -14,7 +14,7 @@ from tests.support.server import Server
 INTERPRETER_BYTES = 80 << 20  # Python, its imports and the warm-up's buffers
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.thorough), 3])
 def test_a_rank_reads_and_holds_only_its_shard_and_sleeps_when_idle(ranks):
     checkpoint_bytes = (find_model(LARGER_MODEL, None, vet=id, announce=print) / "model.safetensors").stat().st_size
     with Server("--model", LARGER_MODEL, "--tp", ranks) as server:
