@@ -8,8 +8,7 @@ import pytest
 
 from tensorfold import Engine, RequestError, TensorFoldError
 from tensorfold.text.guide import ReplyGuide
-from tests.support.agents import CHAT_TOOLS, QUESTION, THINKING_TEMPLATE
-from tests.support.checkpoints import save_model
+from tests.support.agents import CHAT_TOOLS, QUESTION
 from tests.support.exactness import always_draft, bits
 
 CALLS = {
@@ -20,13 +19,6 @@ CALLS = {
     "parallel_tool_calls": False,
     "logprobs": 1,
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = save_model(tmp_path_factory.mktemp("model"))
-    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -14,18 +14,11 @@ from tensorfold.engine.options import Options
 from tensorfold.text.ebnf import embedded_grammar
 from tensorfold.text.guide import ReplyGuide
 from tensorfold.text.slow_work import NeedsQueue, allowing_only
-from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION, THINKING_TEMPLATE
+from tests.support.agents import CHAT_TOOLS, FORCE_WEATHER, QUESTION
 from tests.support.checkpoints import END_TOKEN, KNOWN_TOKENS, byte_level_tokenizer, edit_json, save_model
 
 PROMPT = [70, 71, 72]
 START_TOKEN = 1
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = save_model(tmp_path_factory.mktemp("model"))
-    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    return folder
 
 
 @pytest.fixture(scope="module")
